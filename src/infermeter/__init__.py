@@ -1,0 +1,1 @@
+"""Measure, tune, observe and size inference servers."""

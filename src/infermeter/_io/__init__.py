@@ -1,0 +1,1 @@
+"""Plumbing for users' files and for HTTP off the hot path."""

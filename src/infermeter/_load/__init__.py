@@ -1,0 +1,1 @@
+"""When to send. No I/O and no clock, so the driver and the simulator share it."""

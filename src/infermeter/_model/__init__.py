@@ -1,0 +1,1 @@
+"""The frozen types that every other package shares, and how flags become them."""

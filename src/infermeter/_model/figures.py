@@ -1,0 +1,51 @@
+"""Every figure that a point can hold: its name for people, its unit, which way is better and its definition."""
+
+from typing import Literal, NamedTuple
+
+STATISTICS = ("mean", "std", "min", "p50", "p90", "p95", "p99", "max")
+
+
+class Figure(NamedTuple):
+    label: str
+    unit: str
+    better: Literal["lower", "higher"] | None
+    definition: str
+
+
+DISTRIBUTIONS = {
+    "ttft_ms": Figure("TTFT", "ms", "lower", "To the first chunk with text, reasoning or a tool call."),
+    "answer_ttft_ms": Figure("Answer TTFT", "ms", "lower", "To the first chunk of the answer, after any reasoning."),
+    "tpot_ms": Figure("TPOT", "ms", "lower", "Per request: (last chunk − first chunk) / (output tokens − 1)."),
+    "itl_ms": Figure("ITL", "ms", "lower", "Gaps between chunks that carry output, pooled over requests."),
+    "e2e_ms": Figure("End to end", "ms", "lower", "To the last chunk with output; unstreamed, to the body's end."),
+    "decode_tps": Figure("Speed per user", "tokens/s", "higher", "Per request: 1 / TPOT."),
+    "wait_ms": Figure("Wait", "ms", "lower", "Held back by --max-in-flight, the client's last request or connecting."),
+    "send_lag_ms": Figure("Send lag", "ms", "lower", "How late infermeter itself was in sending."),
+    "input_tokens": Figure("Input", "tokens", None, "The server's count, template included; else an estimate."),
+    "output_tokens": Figure("Output", "tokens", None, "The server's count; else an estimate."),
+    "tokens_per_chunk": Figure("Tokens per chunk", "", None, "Per request: output tokens / chunks with output."),
+    "audio_ttfp_ms": Figure("First audio", "ms", "lower", "To the first audio sample; a header is not one."),
+    "audio_duration_s": Figure("Audio length", "s", None, "Frames / sample rate, by the stream's own format."),
+    "audio_rtf": Figure("Real-time factor", "", "lower", "Time to the last sample (or transcript) / audio length."),
+    "audio_underrun_s": Figure("Underrun", "s", "lower", "The most that a player, started at once, falls behind."),
+}
+
+TOTALS = {
+    "request_rps": Figure("Requests", "/s", "higher", "Successful requests / (first send to last end)."),
+    "output_tps": Figure("Output", "tokens/s", "higher", "Output tokens of successful requests / that time."),
+    "total_tps": Figure("Input + output", "tokens/s", "higher", "Input and output tokens / that time."),
+    "steady_output_tps": Figure("Steady output", "tokens/s", "higher", "Tokens per second while all load was on."),
+    "peak_output_tps": Figure("Peak output", "tokens/s", "higher", "The fullest second, in tokens."),
+    "offered_rps": Figure("Offered", "/s", None, "The rate really sent."),
+    "peak_concurrency": Figure("Peak in flight", "", None, "The most requests in flight at one instant."),
+    "duration_s": Figure("Duration", "s", None, "First send to last end."),
+    "total_input_tokens": Figure("Input in all", "tokens", None, "Summed over successful requests."),
+    "total_output_tokens": Figure("Output in all", "tokens", None, "Summed over successful requests."),
+    "cached_share": Figure("Cache hits", "share", None, "Input tokens that the replies report as cached."),
+    "intended_cached_share": Figure("Intended hits", "share", None, "Input tokens that repeat a prefix on purpose."),
+    "inputs_per_s": Figure("Inputs", "/s", "higher", "Texts or samples in successful requests, per second."),
+    "audio_throughput": Figure("Audio", "s/s", "higher", "Seconds of audio made (or transcribed) per second."),
+    "total_audio_frames": Figure("Audio in all", "frames", None, "Samples per channel, summed over replies."),
+}
+
+FIGURES = DISTRIBUTIONS | TOTALS

@@ -1,0 +1,42 @@
+"""What a workload hands to a protocol or to the simulator."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from infermeter._model.record import DEFAULT_COHORT
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    prompt: str = ""  # the whole input as plain text
+    messages: Sequence[dict[str, Any]] = ()  # OpenAI chat form; if empty, `prompt` is the one user message
+    input_tokens: int | None = None  # as the server should count them
+    input_exact: bool = False  # counted by a tokenizer or calibrated, so the server's count should match
+    output_tokens: int | None = None
+    shared_tokens: int = 0  # leading tokens that an earlier request also had, on purpose
+    blocks: Sequence[tuple[int, int]] = ()  # for the simulator's cache: the prompt's leading parts as (id, tokens)
+    cohort: str = DEFAULT_COHORT
+    model: str | None = None  # overrides the target's
+    body: dict[str, Any] = {}  # passed through: tools, sampling settings
+    think_s: float = 0.0  # the pause between this reply and the conversation's next turn
+    give_up_s: float | None = None
+    payload: Any = None  # an input that is not one text: a batch of texts, an audio clip, tensors
+
+
+class Workload(Protocol):
+    """A pure function from a number to a conversation; most conversations are a single request.
+
+    It is pickled to the workers, so it holds its data. Its methods run between timed reads: no I/O, no tokenising.
+    Negative numbers are the warm-up: one turn each, sharing no prefix with the rest unless sharing was asked for.
+    """
+
+    @property
+    def offsets_s(self) -> Sequence[float] | None:
+        """A trace's rising start times, from 0, one per conversation."""
+
+    def requests_before(self, conversation: int) -> int:
+        """The turns of all earlier conversations together, in constant time."""
+
+    def request(self, conversation: int, replies: Sequence[str] = ()) -> Request:
+        """The turn that follows the server's `replies` so far."""

@@ -1,0 +1,137 @@
+"""The result document. A figure that was not measured is None or absent, never 0."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from infermeter._model.capacity import Capacity
+from infermeter._model.load import Load
+from infermeter._model.note import Note
+from infermeter._model.observation import Group, Observation
+from infermeter._model.plan import Plan
+from infermeter._model.record import DEFAULT_COHORT
+from infermeter._model.study import Study
+
+SCHEMA_VERSION = 1
+Kind = Literal["measured", "simulated", "predicted", "observed"]
+Series = list[tuple[float, float]]  # (seconds since the start, value)
+
+
+class Counts(Struct, frozen=True, kw_only=True):
+    """planned = ok + failed + cancelled + unsent. An imported count that its file does not state is None."""
+
+    planned: int | None = None
+    sent: int | None = None
+    ok: int | None = None
+    failed: int | None = None
+    cancelled: int | None = None
+    unsent: int | None = None
+
+
+class Spread(Struct, frozen=True, kw_only=True):
+    """The range of the repeats, and a 95% interval."""
+
+    min: float | None = None
+    max: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+class RuleVerdict(Struct, frozen=True, kw_only=True):
+    rule: str
+    met: bool | None  # None where its figure is missing
+    value: float | None  # in `unit`; None also where failures make it unbounded
+    unit: str
+    key: str  # the figure, such as ttft_ms.p95
+    bound: float  # in `unit`
+    per_request: bool = False  # then `value` is the share of requests that met it
+
+
+class SloVerdict(Struct, frozen=True, kw_only=True):
+    met: bool | None  # None where it cannot be judged
+    attainment: float | None = None
+    goodput_rps: float | None = None
+    rules: list[RuleVerdict] = []
+
+
+class Histogram(Struct, frozen=True):
+    edges: list[float]
+    counts: list[int]
+
+
+class Charts(Struct, frozen=True, kw_only=True):
+    """Drawing data of bounded size. Every time counts from the start of the measurement, warm-up included."""
+
+    series: dict[str, Series] = {}  # output_tps, request_rps, error_rps, in_flight
+    server: dict[str, Series] = {}  # telemetry, by the catalogue's names
+    histograms: dict[str, Histogram] = {}
+    requests: list[tuple[float, float | None, float, bool]] = []  # a sample: sent, first output, end (s), ok
+
+
+class Point(Struct, frozen=True, kw_only=True):
+    """The figures of one load level."""
+
+    load: Load
+    cohort: str = DEFAULT_COHORT
+    config: dict[str, Any] = {}  # engine settings
+    workload: dict[str, Any] = {}  # what was asked for, such as input_tokens; tells points at one level apart
+    requests: Counts = Counts()
+    errors: dict[str, int] = {}
+    error_messages: dict[str, str] = {}  # one example per class
+    metrics: dict[str, Any] = {}  # a number or {n, mean, ...} per key of figures.py
+    spread: dict[str, Spread] = {}  # by dotted key
+    server: dict[str, Any] = {}
+    client: dict[str, Any] = {}  # how the instrument fared: clock, workers, cpu_share, ...
+    slo: SloVerdict | None = None
+    valid: bool | None = None  # None where nobody checked, as in another tool's result
+    complete: bool = True
+    warnings: list[Note] = []
+    pareto: bool | None = None
+    worst_client: dict[str, Any] | None = None  # client, requests, failed, e2e_ms: {...}
+    turns: list[dict[str, Any]] = []  # per turn of a conversation: turn, then keys of `metrics`
+    cohorts: list["Point"] = []  # the parts of a mix; a result lists them beside their total instead
+    charts: Charts | None = None
+    repeats: list["Point"] = []
+
+    def figure(self, key: str) -> float | None:
+        """A figure by its dotted key, such as `ttft_ms.p95` or `output_tps`."""
+        name, _, statistic = key.partition(".")
+        value = self.metrics.get(name)
+        if statistic:
+            value = value.get(statistic) if isinstance(value, dict) else None
+        return value if isinstance(value, int | float) else None
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """What `result.json` holds."""
+
+    schema_version: int = SCHEMA_VERSION
+    kind: Kind
+    job: str  # the command that made it: run, capacity, tune, observe, predict, plan, import
+    complete: bool = True
+    tool_version: str | None = None
+    created: str | None = None
+    command: str | None = None  # makes it again, seed included; secrets show as ***
+    flags: dict[str, Any] = {}
+    seed: int | None = None
+    target: dict[str, Any] = {}  # url, api, model, what the probe found, ...
+    workload: dict[str, Any] = {}
+    machine: dict[str, Any] = {}
+    provenance: list[dict[str, Any]] = []  # per imported or fitted source: file, format, sha256, ...
+    findings: list[Note] = []  # conclusions in words, the answer first
+    warnings: list[Note] = []
+    points: list[Point] = []
+    cost: dict[str, float | None] | None = None  # input_tokens, output_tokens, amount
+    capacity: Capacity | None = None
+    study: Study | None = None
+    plan: Plan | None = None
+    fitted_on: list[Point] = []  # in a prediction: the points behind the model
+    replicas: list[Group] = []
+    pools: list[Group] = []
+    observation: Observation | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document as plain JSON values, without the sections that this kind of result lacks."""
+        kept = {"complete", "warnings", "seed", *(("replicas", "pools") if self.kind == "observed" else ("points",))}
+        return {key: value for key, value in msgspec.to_builtins(self).items() if value or key in kept}

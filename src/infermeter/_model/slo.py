@@ -1,0 +1,100 @@
+"""SLO rules: `ttft.p95<500ms`, `ttft<500ms` (per request), `errors<1%`, `output_tps>100`."""
+
+import re
+from typing import TypedDict
+
+from msgspec import Struct
+
+from infermeter._model.errors import InputError, unknown
+from infermeter._model.figures import DISTRIBUTIONS, FIGURES, TOTALS
+from infermeter._model.units import SECONDS_PER, parse_number
+
+ERRORS = "errors"
+_RULE = re.compile(r"([a-z_0-9]+)(?:\.([a-z0-9.]+))?(<=|>=|<|>)(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)(\S*)")
+_PERCENTILE = re.compile(r"p(\d{1,2}(\.\d+)?)")
+_NAMES = {re.sub(r"(?<!_per)_m?s$", "", key): key for key in FIGURES} | {ERRORS: ERRORS}
+
+
+class JudgingFlags(TypedDict, total=False):
+    slo: list[str]
+    """A rule: 'ttft.p95<500ms', per request 'ttft<500ms', or 'errors<1%'. Repeatable."""
+    attainment: str | float
+    """Share of requests that must meet all per-request rules (default 99%)."""
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    text: str
+    metric: str  # a key of figures.py, or ERRORS
+    statistic: str | None
+    operator: str
+    bound: float  # in the metric's own unit; a share for ERRORS
+
+    @property
+    def per_request(self) -> bool:
+        return self.metric in DISTRIBUTIONS and self.statistic is None
+
+    @property
+    def key(self) -> str:
+        return f"{self.metric}.{self.statistic}" if self.statistic else self.metric
+
+    def holds(self, value: float) -> bool:
+        if value == self.bound:
+            return self.operator.endswith("=")
+        return (value < self.bound) == self.operator.startswith("<")
+
+
+class Slo(Struct, frozen=True):
+    rules: tuple[Rule, ...] = ()
+    attainment: float = 0.99
+
+
+def parse_slo(flags: JudgingFlags) -> Slo:
+    rules = tuple(parse_rule(text) for text in flags.get("slo", ()))
+    text = str(flags.get("attainment", "99%")).strip()
+    number = parse_number(text.removesuffix("%"), "--attainment")
+    share = number / 100 if text.endswith("%") or number > 1 else number
+    if share > 1:
+        raise InputError(f"--attainment {text} is more than all requests. Give a share such as 99%.")
+    return Slo(rules, share)
+
+
+def parse_figure(name: str, statistic: str | None, place: str) -> tuple[str, str | None]:
+    """The metric's key and statistic, from `ttft` or `ttft_ms` and `p95`, `median`, `mean`, `min` or `max`."""
+    if name not in _NAMES and name not in FIGURES:
+        raise unknown(f"metric in {place}:", name, _NAMES)
+    metric = _NAMES.get(name, name)
+    if statistic is None:
+        return metric, None
+    if metric not in DISTRIBUTIONS:
+        raise InputError(f"{place}: {name} is a single figure, so drop '.{statistic}'.")
+    statistic = {"median": "p50", "avg": "mean"}.get(statistic, statistic)
+    if statistic not in ("mean", "min", "max") and not _PERCENTILE.fullmatch(statistic):
+        raise unknown(f"statistic in {place}:", statistic, ["mean", "min", "p50", "p90", "p95", "p99", "p99.9", "max"])
+    return metric, statistic
+
+
+def parse_rule(text: str) -> Rule:
+    place, compact = f"--slo {text!r}", "".join(text.lower().split())
+    if not (match := _RULE.fullmatch(compact)):
+        raise InputError(f"{place} is not a rule. Write 'ttft.p95<500ms', in quotes so that the shell leaves < alone.")
+    name, statistic, operator, number, unit = match.groups()
+    metric, statistic = parse_figure(name, statistic, place)
+    scale = _scale(metric, unit, place, number)
+    return Rule(text=compact, metric=metric, statistic=statistic, operator=operator, bound=float(number) * scale)
+
+
+def _scale(metric: str, unit: str, place: str, number: str) -> float:
+    own = "share" if metric == ERRORS else (DISTRIBUTIONS | TOTALS)[metric].unit
+    if own in SECONDS_PER:
+        scales = {name: seconds / SECONDS_PER[own] for name, seconds in SECONDS_PER.items()}
+    elif own == "share":
+        scales = {"%": 0.01}
+    else:
+        scales = dict.fromkeys(["", own, *(["/s", "rps", "tps"] if own.endswith("/s") else [])], 1.0)
+    if not unit and unit not in scales:
+        if float(number) == 0:
+            return 1.0
+        raise InputError(f"{place} needs a unit, as in {number}{'%' if own == 'share' else own}.")
+    if unit not in scales:
+        raise unknown(f"unit in {place}:", unit, scales)
+    return scales[unit]

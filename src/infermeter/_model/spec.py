@@ -1,0 +1,59 @@
+"""One measurement: what was asked for, and what became of it."""
+
+import hashlib
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from infermeter._model.load import Extent, Load
+from infermeter._model.note import Note
+from infermeter._model.slo import Slo
+from infermeter._model.telemetry import ServerFacts
+from infermeter._model.workload import WorkloadSpec
+
+Ending = Literal["done", "abandoned", "stopped", "interrupted", "failed"]
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """What to measure, wherever it is measured. It holds no secret."""
+
+    load: Load
+    workload: WorkloadSpec
+    extent: Extent = Extent()
+    slo: Slo = Slo()
+    seed: int = 0
+    repeat: int = 0
+    cohort: str | None = None  # names the point, where the job has several workloads
+    config: dict[str, Any] = {}  # the engine's settings, where the job varies them
+
+    @property
+    def salt(self) -> int:
+        """The seed of this measurement's prompts and arrivals, so that no level or repeat replays another's."""
+        identity = msgspec.json.encode([self.seed, self.repeat, self.load, self.workload.label(), self.cohort])
+        return int.from_bytes(hashlib.sha256(identity).digest()[:7])
+
+
+class ClientFacts(Struct, frozen=True, kw_only=True):
+    """How the instrument fared."""
+
+    clock: str  # kernel or user: who stamped the reads
+    workers: int = 1
+    cpu_share: float | None = None  # of one core, for the busiest worker
+    loop_lag_max_ms: float | None = None
+    clock_steps: int = 0
+    hosts: list[dict[str, Any]] = []  # with Ray: name, workers, clock offset and its error
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    """With its records, all that a point is computed from."""
+
+    number: int = 0
+    spec: Spec
+    started: float | None = None  # Unix time
+    planned: int | None = None  # None where only the clock ends the load
+    sent: int | None = None  # as the workers counted; more than the records if a worker was lost
+    ending: Ending | None = None  # None while it runs, and after a crash
+    client: ClientFacts | None = None  # None if simulated
+    server: ServerFacts | None = None
+    warnings: list[Note] = []

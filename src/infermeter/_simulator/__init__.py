@@ -1,0 +1,1 @@
+"""A continuous-batching server on a virtual clock."""

@@ -1,0 +1,1 @@
+"""The jobs: loops over one function that measures a spec."""
