@@ -1,0 +1,9 @@
+"""Every API, by its name in --api."""
+
+from infermeter._protocols import openai
+from infermeter._protocols.api import Api
+
+APIS: dict[str, Api] = {
+    "chat": openai.CHAT,
+    "completions": openai.COMPLETIONS,
+}
