@@ -1,4 +1,4 @@
-"""Load shapes as pure functions from a request's number to its offset in seconds. Nothing adds up, so nothing drifts."""
+"""Load shapes as pure functions from a request's number to its offset in seconds, so that nothing drifts."""
 
 import bisect
 import math

@@ -37,7 +37,7 @@ class ReplyError(Exception):
 
 
 class Reader:
-    """Takes the body of a successful HTTP reply piece by piece. It never sees a socket, so any transport can feed it."""
+    """Takes a successful reply's body piece by piece. It never sees a socket, so any transport can feed it."""
 
     ended = False  # the API's own end marker has come
     text = ""  # the answer, if the call continues

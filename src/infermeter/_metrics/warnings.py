@@ -1,0 +1,148 @@
+"""Warnings that leave a point valid. Each says what was seen, the likely cause and the next step."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from infermeter._metrics.tally import Tally
+from infermeter._metrics.validity import LAG_SHARE, RATE_TOLERANCE, rate_held
+from infermeter._model.note import Note
+
+_NOTABLE_SHARE = 0.05
+_SAMPLES_NEEDED = {"p90": 10, "p95": 20, "p99": 100}
+_FLAG_MESSAGES = {
+    "not_streamed": "came as one body although a stream was asked for, so they have no TTFT or ITL. "
+    "The server or a gateway does not stream; --no-stream asks for whole replies.",
+    "compressed": "were compressed although no encoding was offered. A compressing gateway holds chunks back; "
+    "measure the server directly.",
+    "no_end_marker": "had a finish reason but no end marker. They count as successes; if token counts are missing "
+    "too, a proxy may be cutting streams short.",
+}
+
+
+def reply_warnings(tally: Tally, server: Mapping[str, Any]) -> Iterator[Note]:
+    odd, ok = tally.oddities.counts, tally.counts["ok"]
+    if odd["short"] > _NOTABLE_SHARE * ok:
+        reasons = ", ".join(f"{reason} {count}" for reason, count in tally.oddities.short_finishes.most_common(4))
+        yield Note(
+            "short_replies",
+            f"{_lengths(odd, 'short', ok)} (finish reasons: {reasons}). The model stopped by itself or ran out of "
+            "context, so the load was lighter than asked. Check that the server honours ignore_eos.",
+        )
+    if odd["long"] > _NOTABLE_SHARE * ok:
+        yield Note(
+            "long_replies",
+            f"{_lengths(odd, 'long', ok)}. The server ignores the length field that was sent. Let the probe run, "
+            "or set the server's own field with --extra-body.",
+        )
+    if odd["bunched"] > ok / 2:
+        yield Note(
+            "buffered_stream",
+            f"In {odd['bunched'] / ok:.0%} of replies all output came at once, so TTFT shows the whole reply and ITL "
+            "nothing. A proxy probably buffers the stream: measure the server directly, or try --proxy none.",
+        )
+    yield from (Note(flag, f"{odd[flag]} of {ok} replies {text}") for flag, text in _FLAG_MESSAGES.items() if odd[flag])
+    if rate := odd["assumed_audio_rate"]:
+        yield Note(
+            "assumed_audio_format",
+            f"The raw audio does not state its format, so 16-bit mono at {rate} Hz was assumed. "
+            "If that is wrong, so are its length and real-time factor: give --audio-format.",
+        )
+    yield from _count_warnings(tally)
+    yield from _cache_warning(tally, server)
+
+
+def load_warnings(tally: Tally, metrics: Mapping[str, Any], unsent: int) -> Iterator[Note]:
+    load, ok = tally.spec.load, tally.counts["ok"]
+    if not ok:
+        return
+    waited = metrics["wait_ms"]["max"]
+    if load.shape in ("rate", "clients", "trace") and rate_held(tally) < 1 - RATE_TOLERANCE:
+        cause = "--max-in-flight" if load.max_in_flight else "connecting"
+        cause = "each client's previous request" if load.shape == "clients" else cause
+        cause = f"{cause} held requests back by up to {waited:,.0f} ms" if waited > 20 else "infermeter sent late"
+        left = f", and {unsent} were never sent" if unsent else ""
+        yield Note(
+            "rate_not_held",
+            f"Only {rate_held(tally):.0%} of the planned rate was sent: {cause}{left}. The latencies leave that wait "
+            "out (see wait_ms); SLO rules include it. Lower the rate.",
+        )
+    lag_share = metrics["send_lag_ms"]["mean"] / (metrics["e2e_ms"]["mean"] + metrics["send_lag_ms"]["mean"] or 1)
+    if load.shape == "concurrency" and lag_share > LAG_SHARE:
+        yield Note(
+            "client_overhead",
+            f"Replies are so quick that {lag_share:.0%} of the time went to infermeter's turn between requests. "
+            "Latencies stand, but the server could do more: raise --concurrency or --workers.",
+        )
+    if weak := [name for name, needed in _SAMPLES_NEEDED.items() if ok < needed]:
+        yield Note(
+            "few_samples",
+            f"{ok} successful requests are too few for {', '.join(weak)}, which then describe the slowest one or two. "
+            f"{weak[0]} needs {_SAMPLES_NEEDED[weak[0]]}: raise --requests or --duration.",
+        )
+    if load.shape in ("concurrency", "rate", "clients") and not load.stages:
+        yield from _steadiness_warnings(tally, metrics)
+
+
+def _lengths(odd: Mapping[str, int], kind: str, ok: int) -> str:
+    count = odd[kind]
+    seen, asked = odd[f"{kind}_tokens"] / count, odd[f"{kind}_asked"] / count
+    return f"{count / ok:.0%} of replies were {kind}er than asked: {seen:.0f} tokens against {asked:.0f} on average"
+
+
+def _count_warnings(tally: Tally) -> Iterator[Note]:
+    odd = tally.oddities.counts
+    if guessed := {name: count for name, count in tally.oddities.sources["output"].items() if name != "server"}:
+        yield Note(
+            "estimated_tokens",
+            f"{sum(guessed.values())} replies had no usage, so their output tokens are estimated from their "
+            f"{' and '.join(guessed)}. Every per-token figure is then an estimate: turn usage on in the server.",
+        )
+    if odd["input_asked"] and abs((ratio := odd["input_counted"] / odd["input_asked"]) - 1) > _NOTABLE_SHARE:
+        yield Note(
+            "input_length_differs",
+            f"The server counted {ratio:.0%} of the input tokens asked for; the figures use its count. "
+            "Its tokenizer or chat template differs from the one assumed: let the probe run, or give --tokenizer.",
+        )
+
+
+def _cache_warning(tally: Tally, server: Mapping[str, Any]) -> Iterator[Note]:
+    if not (tokens := tally.totals.get("input_tokens")):
+        return
+    share = tally.oddities.counts["cached_unasked"] / tokens
+    if "cached_tokens" not in tally.totals:  # many servers tell only their /metrics page
+        allowed = (tally.totals.get("shared_tokens", 0) + 32 * tally.counts["ok"]) / tokens
+        share = (server.get("prefix_hit_rate") or 0) - allowed
+    if share > _NOTABLE_SHARE:
+        yield Note(
+            "prefix_cache_hit",
+            f"{share:.0%} of the input came from the server's prefix cache unasked, which flatters TTFT and "
+            "throughput. It has seen these prompts before: drop --seed, use more distinct rows, or reset its cache.",
+        )
+
+
+def _steadiness_warnings(tally: Tally, metrics: Mapping[str, Any]) -> Iterator[Note]:
+    start_us, end_us = tally.full_load_us()
+    share = max(0.0, end_us - start_us) / 1e6 / metrics["duration_s"] if metrics["duration_s"] else 1.0
+    steady, whole = metrics.get("steady_output_tps"), metrics.get("output_tps")
+    if whole and ((steady and steady > 1.1 * whole) or (not steady and metrics["peak_concurrency"] > 1)):
+        yield Note(
+            "short_window",
+            f"The full load was on for only {share:.0%} of the run, so ramp-up and drain lower output_tps"
+            + (f" to {whole:,.0f}, against {steady:,.0f} tokens/s at full load" if steady else "")
+            + ". Raise --requests or --duration.",
+        )
+    first_s, last_s = tally.first_sent_us / 1e6, tally.last_sent_us / 1e6
+    edges = np.linspace(first_s, last_s, 1 + min(20, int((last_s - first_s) * 4)))
+    counts, sums = (tally.bins[name].between(edges) for name in ("sent_ok", "e2e_ms"))
+    means = sums[counts >= 3] / counts[counts >= 3]
+    # Replies of different lengths make few requests differ by chance.
+    lengths = metrics.get("output_tokens")
+    allowed = 2 * (1 + 4 * lengths["std"] / lengths["mean"]) if lengths and lengths["mean"] else 2
+    if len(means) > 1 and means.max() > allowed * means.min() and means.max() - means.min() > 10:
+        yield Note(
+            "unstable",
+            f"Latency did not settle: its mean moved between {means.min():,.0f} and {means.max():,.0f} ms during the "
+            "run. A growing queue, a cold server or other traffic can cause that. Run longer, or use --repeats.",
+        )
