@@ -1,0 +1,122 @@
+"""Users' text files: plain, JSON, JSON Lines and YAML. A fault is an InputError that names the file and the line."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from infermeter._model.errors import InputError
+
+MAX_BYTES = 2 << 30
+MAX_YAML_BYTES = 1 << 20
+MAX_YAML_VALUES = 1_000_000
+_SPACE = re.compile(r"\s*")
+
+
+@contextmanager
+def open_text(path: Path, limit: int = MAX_BYTES) -> Iterator[TextIO]:
+    """The file as UTF-8 text; every kind of line end reads as \\n."""
+    try:
+        file = Path(path).open(encoding="utf-8-sig")  # noqa: SIM115 - the caller's own OSErrors are not this file's
+        size = Path(path).stat().st_size
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with file:
+        if size > limit:
+            raise InputError(f"{path} is {size / 2**20:,.1f} MiB, past the limit of {limit >> 20:,} MiB. Use a part.")
+        try:
+            yield file
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    with open_text(path, limit) as file:
+        text = file.read(limit + 1)  # a pipe states no size
+    if len(text) > limit:
+        raise InputError(f"{path} is past the limit of {limit >> 20:,} MiB. Use a part.")
+    return text
+
+
+def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
+    """The file's one JSON value. A bare NaN or Infinity reads as a float."""
+    values = json_values(path, limit)
+    if (first := next(values, None)) is None:
+        raise InputError(f"{path} is empty.")
+    if second := next(values, None):
+        raise InputError(f"{path}, line {second[0]}: a second JSON value starts here, but the file must hold one.")
+    return first[1]
+
+
+def json_values(path: Path, limit: int = MAX_BYTES) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its line: those of JSON Lines as they are read, or indented ones, one after another."""
+    with open_text(path, limit) as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError):
+                yield from _values_in("".join(chain([line], file)), path, number)
+                return
+            yield number, value
+
+
+def _values_in(text: str, path: Path, first_line: int) -> Iterator[tuple[int, Any]]:
+    decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+            never_closed = error.msg.startswith("Unterminated") or not re.search(r"[\]}]", text[error.pos :])
+            if never_closed and text[start] in "[{":
+                raise InputError(f"{place}: the JSON stops in mid-value. The file was cut off.") from None
+            raise InputError(f"{place}: not valid JSON ({error.msg.removesuffix(' at')}).") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}, line {line}: the JSON is nested too deeply or has an endless number.") from None
+        yield line, value
+
+
+def read_yaml(path: Path, limit: int = MAX_YAML_BYTES) -> Any:
+    """The file's YAML (or JSON) value. As in YAML 1.2, 1:4:1 and dates stay text; a repeated key is refused."""
+    import yaml  # slow to import
+
+    class Loader(yaml.SafeLoader):
+        def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+            tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+            as_typed = tag.endswith(":timestamp") or (tag.endswith((":int", ":float")) and ":" in value)
+            return self.DEFAULT_SCALAR_TAG if as_typed else tag
+
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node, seen = super().compose_mapping_node(anchor), set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+            return node
+
+    text = read_text(path, limit)
+    try:
+        document = yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).{hint}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML ({str(error).splitlines()[0]}).") from None
+    _refuse_endless_aliases(document, path)
+    return document
+
+
+def _refuse_endless_aliases(document: Any, path: Path) -> None:
+    values = [document]
+    for value in values:
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_YAML_VALUES:
+            raise InputError(f"{path}: its aliases expand to more than the limit of {MAX_YAML_VALUES:,} values.")
