@@ -1,0 +1,173 @@
+"""Continuous batching, first come first served. It counts steps and has no clock: its caller gives them their time.
+
+A decoding sequence gains one token per step, so a step costs the same however many there are, and a run of steps in
+which nothing joins or leaves can be taken at once.
+"""
+
+import heapq
+import itertools
+from collections import deque
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from infermeter._model.profile import Profile
+from infermeter._simulator.cache import Block, PrefixCache
+
+
+class Sequence(Struct, eq=False):
+    prompt_tokens: int
+    output_tokens: int
+    blocks: list[Block] = []  # the beginning of prompt and reply, for the prefix cache
+    owner: Any = None
+
+    cached_tokens: int | None = None  # None until it is admitted
+    runs: list[range] = []  # the steps that gave it a token; a preemption starts a new run
+    computed: int = 0  # while it is being prefilled: its tokens in the KV cache
+    generated: int = 0  # in runs that have ended
+    since: int | None = None  # the first step of its present run
+    reserved: int = 0  # KV that it alone holds, without the growth of its present run
+    held_blocks: int = 0
+    held_tokens: int = 0
+
+
+class Batch(NamedTuple):
+    decoding: int  # sequences
+    context: int  # tokens that they hold; each step adds `decoding`
+    prefill: int  # prompt tokens read
+    attention: float  # each of those times the tokens before it
+    steps: int  # how often this batch can repeat before it has to change
+
+
+class Scheduler:
+    """While `busy`: `plan` a batch, let its time pass, then `advance`. `add` and `abort` belong between batches."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.step = 0  # the number of the next one
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # in order of admission
+        self.admitted: list[Sequence] = []  # by the last plan, for the first time
+        self.preemptions = 0
+        self._cache = PrefixCache()
+        self._private_tokens = 0
+        self._decoding = self._context = 0
+        self._endings: list[tuple[int, int, int, Sequence]] = []  # step after its last, order, since
+        self._order = itertools.count()
+        self._prefilling: Sequence | None = None  # its prompt did not fit into the last step
+        self._starting: list[Sequence] = []  # this step ends their prefill
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    @property
+    def used_tokens(self) -> int:
+        return self._private_tokens + self._cache.held_tokens
+
+    def fits(self, tokens: int) -> bool:
+        """Only a sequence whose prompt and reply fit together may be added."""
+        return tokens <= self.profile.kv_tokens
+
+    def add(self, sequence: Sequence) -> None:
+        if not self.profile.prefix_cache:
+            sequence.blocks = []
+        self.waiting.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._release(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> Batch:
+        capacity, before = self.profile.kv_tokens, self.preemptions
+        while self.used_tokens + self._decoding > capacity:
+            youngest = next(reversed(self.running))
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+        self.admitted = []
+        prefill, attention = 0, 0.0
+        budget = self.profile.batched_tokens - self._decoding
+        while prefill < budget and (sequence := self._prefilling or (self.preemptions == before and self._admit())):
+            left = sequence.prompt_tokens + sequence.generated - sequence.computed
+            chunk = min(left, budget - prefill)
+            prefill += chunk
+            attention += chunk * (sequence.computed + chunk / 2)
+            sequence.computed += chunk
+            self._share(sequence, sequence.computed)
+            self._prefilling = sequence if chunk < left else None
+            if chunk == left:
+                self._starting.append(sequence)
+        steps = 1
+        if not prefill and self._decoding and self.preemptions == before:
+            steps = min(self._endings[0][0] - self.step, (capacity - self.used_tokens) // self._decoding)
+        return Batch(self._decoding, self._context, prefill, attention, steps)
+
+    def advance(self, steps: int = 1) -> list[Sequence]:
+        """Take that many steps of the planned batch, and give the sequences that ended."""
+        self._private_tokens += steps * self._decoding
+        self._context += steps * self._decoding
+        for sequence in self._starting:
+            sequence.since = self.step
+            self._decoding += 1
+            self._context += sequence.computed
+            end = self.step + sequence.output_tokens - sequence.generated
+            heapq.heappush(self._endings, (end, next(self._order), self.step, sequence))
+        self._starting.clear()
+        self.step += steps
+        self._cache.evict(self.profile.kv_tokens - self.used_tokens)
+        finished = []
+        while self._endings and self._endings[0][0] <= self.step:
+            _, _, since, sequence = heapq.heappop(self._endings)
+            if sequence.since == since:  # else it was preempted or aborted
+                self._release(sequence)
+                finished.append(sequence)
+        return finished
+
+    def generated(self, sequence: Sequence) -> int:
+        return sequence.generated + (0 if sequence.since is None else self.step - sequence.since)
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting or len(self.running) >= self.profile.max_seqs:
+            return None
+        sequence = self.waiting[0]
+        tokens = sequence.prompt_tokens + sequence.generated
+        cached, in_use = self._cache.match(sequence.blocks, tokens - 1)  # the last token is always computed
+        if self.used_tokens + self._decoding + tokens - in_use > self.profile.kv_tokens:
+            return None
+        self.running[self.waiting.popleft()] = None
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+            self.admitted.append(sequence)
+        sequence.computed, sequence.reserved = cached, tokens
+        self._private_tokens += tokens
+        return sequence
+
+    def _share(self, sequence: Sequence, computed: int) -> None:
+        """Hand the cache the sequence's blocks that lie within its first `computed` tokens."""
+        while sequence.held_blocks < len(sequence.blocks):
+            key, tokens = sequence.blocks[sequence.held_blocks]
+            if sequence.held_tokens + tokens > computed:
+                return
+            self._cache.hold(key, tokens)
+            sequence.held_blocks += 1
+            sequence.held_tokens += tokens
+            self._private_tokens -= tokens
+
+    def _release(self, sequence: Sequence) -> None:
+        grown = 0
+        if sequence.since is not None:
+            sequence.runs.append(range(sequence.since, self.step))
+            sequence.generated = self.generated(sequence)
+            grown, sequence.since = self.step - sequence.since - 1, None
+            self._decoding -= 1
+            self._context -= sequence.computed + grown
+        self._share(sequence, sequence.computed + grown)
+        self._private_tokens -= sequence.reserved + grown - sequence.held_tokens
+        self._cache.release(sequence.blocks[: sequence.held_blocks])
+        sequence.held_blocks = sequence.held_tokens = 0
+        del self.running[sequence]
+        if sequence is self._prefilling:
+            self._prefilling = None
