@@ -1,0 +1,178 @@
+"""Everything about one point."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from infermeter._model.figures import DISTRIBUTIONS, TOTALS
+from infermeter._model.result import Point, RuleVerdict
+from infermeter._model.telemetry import SERVER_FIGURES
+from infermeter._report import names
+from infermeter._report.table import Cell, Column, Mark, Table, facts, verdict
+from infermeter._report.wording import DASH, count, figure, number, plain, quantity, span
+
+_STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
+_MESSAGE_CHARACTERS = 300
+WAIT_NOTE = "Rules on TTFT and E2E include any wait before sending. A failed request counts as infinitely slow."
+
+
+def point_tables(point: Point) -> Iterator[Table]:
+    yield _distributions(point)
+    yield errors_table([point])
+    yield _totals(point)
+    yield _slo(point)
+    yield _spread(point)
+    yield turns_table(point)
+    yield _worst_client(point)
+    yield _server(point)
+    yield facts("Client", ((name.replace("_", " "), _fact(value)) for name, value in point.client.items()), brief=False)
+
+
+def errors_table(points: Sequence[Point]) -> Table:
+    """Failures by class, each with one of the server's messages."""
+    named = names.Names(points)
+    columns = [*named.columns()] if len(points) > 1 else []
+    rows: list[list[Cell]] = [
+        [
+            *(named.cells(point) if columns else []),
+            Mark(kind, "bad"),
+            number(failures),
+            number(failures / ended, "share") if (ended := _ended(point)) else DASH,
+            _shortened(point.error_messages.get(kind, "")),
+        ]
+        for point in points
+        for kind, failures in point.errors.items()
+    ]
+    own = [Column("Class", words=True), Column("Requests"), Column("Share"), Column("Example", words=True)]
+    note = "The latencies cover successful requests only."
+    return Table("Errors", [*columns, *own], rows, keys=len(columns) + 1, note=note)
+
+
+def turns_table(point: Point, title: str = "By turn of a conversation") -> Table:
+    keys = ["input_tokens.mean", "ttft_ms.p50", "ttft_ms.p95", "tpot_ms.p50", "e2e_ms.p50", "e2e_ms.p95"]
+    rows: list[list[Cell]] = [
+        [plain(turn.get("turn")), number(figure(turn, "e2e_ms.n"))]
+        + [number(figure(turn, key), names.unit(key)) for key in keys]
+        for turn in point.turns
+    ]
+    return Table(title, [Column("Turn"), Column("ok"), *map(names.column, keys)], rows if len(rows) > 1 else [])
+
+
+def rule_value(rule: RuleVerdict) -> str:
+    if rule.value is None:
+        return "infinite" if rule.met is False else DASH
+    return quantity(rule.value, "share" if rule.per_request else rule.unit)
+
+
+def _distributions(point: Point) -> Table:
+    statistics = [name for name in _STATISTICS if names.present([point], *(f"{key}.{name}" for key in DISTRIBUTIONS))]
+    rows: list[list[Cell]] = [
+        [f"{about.label}, {about.unit}" if about.unit else about.label]
+        + [number(figure(point.metrics, f"{key}.{name}"), about.unit) for name in statistics]
+        for key, about in DISTRIBUTIONS.items()
+        if _worth_a_row(point, key)
+    ]
+    columns = [Column("", words=True), *map(Column, statistics)]
+    return Table(f"Per request at {point.load}", columns, rows, note=_counts(point))
+
+
+def _worth_a_row(point: Point, key: str) -> bool:
+    """Rows that only repeat another, or show that nothing happened, are left out."""
+    values = point.metrics.get(key)
+    if not values:
+        return key in ("ttft_ms", "tpot_ms") and key in point.metrics and bool(point.metrics.get("output_tokens"))
+    if key == "answer_ttft_ms":
+        return bool(values != point.metrics.get("ttft_ms"))
+    if key in ("wait_ms", "send_lag_ms"):
+        return (figure(point.metrics, f"{key}.max") or 0) >= 1
+    return key != "tokens_per_chunk" or not 0.95 < (figure(point.metrics, f"{key}.mean") or 1) < 1.05
+
+
+def _counts(point: Point) -> str:
+    counts = msgspec.structs.asdict(point.requests)
+    stated = [
+        f"{counts[name]:,} {word}"
+        for name, word in {"ok": "ok", "failed": "failed", "cancelled": "cancelled", "unsent": "never sent"}.items()
+        if counts[name] or (counts[name] == 0 and name in ("ok", "failed"))
+    ]
+    repeats = f" Medians of {count(len(point.repeats), 'repeat')}." if len(point.repeats) > 1 else ""
+    return (f"Requests: {', '.join(stated)}." if stated else "") + repeats
+
+
+def _totals(point: Point) -> Table:
+    shown = {key: about for key, about in TOTALS.items() if key != "intended_cached_share" or point.metrics.get(key)}
+    return facts(
+        "In all", ((about.label, quantity(point.metrics.get(key), about.unit)) for key, about in shown.items())
+    )
+
+
+def _slo(point: Point) -> Table:
+    rows: list[list[Cell]] = []
+    if slo := point.slo:
+        for rule in slo.rules:
+            value = rule_value(rule) + " of requests" * (rule.per_request and rule.value is not None)
+            rows.append([rule.rule, value, verdict(None if point.valid is False else rule.met)])
+        if slo.attainment is not None:
+            rows.append(["Within all per-request rules", f"{number(slo.attainment, 'share')} of requests", ""])
+            rows.append(["Goodput", quantity(slo.goodput_rps, "requests/s"), ""])
+        if len(rows) > 1:
+            rows.append(["The SLO as a whole", "", verdict(slo.met)])
+    columns = [Column("Rule", words=True), Column("Value"), Column("Verdict", words=True)]
+    return Table("SLO", columns, rows, note=WAIT_NOTE)
+
+
+def _spread(point: Point) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            f"{names.label(key)}, {names.unit(key)}".rstrip(", "),
+            number(figure(point.metrics, key), names.unit(key)),
+            span(spread.min, spread.max, names.unit(key)),
+            span(spread.low, spread.high, names.unit(key)),
+        ]
+        for key in spread_keys([point])
+        if (spread := point.spread.get(key))
+    ]
+    columns = [Column("", words=True), Column("Value"), Column("Range of repeats"), Column("95% interval")]
+    return Table("How sure", columns, rows)
+
+
+def spread_keys(points: Sequence[Point]) -> list[str]:
+    """The main figures that have an interval: the throughput, and one statistic of each latency."""
+    known = {key for point in points for key in point.spread}
+    choices = [[names.throughput(points)], *([f"{name}.p50", f"{name}.mean"] for name in names.latencies(points))]
+    return [key for keys in choices for key in [key for key in keys if key in known][:1]]
+
+
+def _worst_client(point: Point) -> Table:
+    worst = point.worst_client or {}
+    pairs = [(name.capitalize(), number(worst.get(name))) for name in ("client", "requests", "failed")]
+    pairs += [(names.label(key), quantity(figure(worst, key), "ms")) for key in ("e2e_ms.p50", "e2e_ms.p95")]
+    return facts("The worst client", pairs, note="Its latency includes the wait for its own previous request.")
+
+
+def _server(point: Point) -> Table:
+    roles = point.server.get("roles") or {}
+    shown = {key: about for key, about in SERVER_FIGURES.items() if key != "scrapes"}
+    title, note = "The server's own figures", "From its telemetry, warm-up included."
+    if not roles:
+        pairs = ((about.label, quantity(point.server.get(key), about.unit)) for key, about in shown.items())
+        return facts(title, pairs, note=note)
+    sources = [*roles.values(), point.server]
+    rows: list[list[Cell]] = [
+        [about.label, *(quantity(source.get(key), about.unit) for source in sources)]
+        for key, about in shown.items()
+        if any(source.get(key) is not None for source in sources)
+    ]
+    return Table(title, [Column("", words=True), *map(Column, roles), Column("no role")], rows, note=note)
+
+
+def _ended(point: Point) -> int:
+    return sum(part or 0 for part in (point.requests.ok, point.requests.failed, point.requests.cancelled))
+
+
+def _shortened(message: str) -> str:
+    return message if len(message) <= _MESSAGE_CHARACTERS else message[:_MESSAGE_CHARACTERS] + "..."
+
+
+def _fact(value: object) -> str:
+    return number(value) if isinstance(value, float) else plain(value) if value not in ([], {}) else DASH

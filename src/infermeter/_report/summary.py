@@ -1,0 +1,115 @@
+"""What every view opens with: the answer, the verdicts and the warnings."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from infermeter._model.note import Note
+from infermeter._model.result import Point, Result
+from infermeter._report import names
+from infermeter._report.names import Names
+from infermeter._report.table import Mark
+from infermeter._report.wording import KINDS, count, figure, number, plain, quantity
+
+_PLACES_NAMED = 6
+
+
+class Caveat(NamedTuple):
+    code: str
+    message: str
+    places: str = ""  # the points that it concerns
+
+
+def subject(result: Result) -> str:
+    """What was measured, in a few words."""
+    model, url = result.target.get("model"), result.target.get("url")
+    files = [plain(source["file"]) for source in result.provenance if source.get("file")]
+    if not model and not url:
+        return ", ".join(files) if len(files) < 3 else f"{files[0]} and {count(len(files) - 1, 'other file')}"
+    return " at ".join(plain(part) for part in (model, url) if part)
+
+
+def answers(result: Result) -> list[str]:
+    """The conclusions, the answer first. A result that draws none is summed up by its best or only point."""
+    if result.findings:
+        return [note.message for note in result.findings]
+    if result.kind == "observed":
+        return [f"{count(len(result.replicas), 'replica')} in {count(len(result.pools), 'pool')}."]
+    if not result.points:
+        return ["No measurement finished."]
+    curves, named = defaultdict(list), Names(result.points)
+    for point in result.points:
+        curves[named.curve(point)].append(point)
+    if len(curves) > 4:
+        return [f"{count(len(result.points), 'point')}, which differ in more than their load."]
+    return [_sum_up(points, named) for points in curves.values()]
+
+
+def verdicts(result: Result) -> list[Mark]:
+    """The kind, whether it ran to its end, whether it is valid, and the SLO."""
+    marks = [Mark(KINDS[result.kind], None if result.kind == "measured" else "warn")]
+    if not result.complete:
+        marks.append(Mark("Partial: it ended early", "warn"))
+    points = result.points
+    if invalid := sum(point.valid is False for point in points):
+        where = f" at {invalid} of {len(points)} points" if invalid < len(points) else ""
+        marks.append(Mark(f"Invalid{where}: the client, not the server, set these figures", "bad"))
+    elif points and result.kind != "predicted":
+        checked = all(point.valid for point in points)
+        marks.append(Mark("Valid: the client kept up", "good") if checked else Mark("Validity not checked"))
+    if (judged := [point.slo.met for point in points if point.slo]) and not (result.capacity or result.plan):
+        marks.append(_slo_mark(judged))
+    return marks
+
+
+def caveats(result: Result) -> list[Caveat]:
+    """The result's warnings, then its points'. One that several points share is given once, in its last wording."""
+    merged = [Caveat(note.code, note.message) for note in dict.fromkeys(result.warnings)]
+    named = Names(result.points)
+    found: dict[str, list[tuple[Point, Note]]] = defaultdict(list)
+    for point in result.points:
+        for note in point.warnings:
+            if note not in result.warnings:
+                found[note.code].append((point, note))
+    for code, pairs in found.items():
+        last = pairs[-1][0]
+        places = list(dict.fromkeys(named.full(point) for point, _ in pairs))
+        where = _places(places, len(result.points))
+        if len(places) > 1 and len({note.message for _, note in pairs}) > 1:
+            where += f"; the figures are those of {named.full(last)}"
+        merged += [Caveat(code, note.message, where) for point, note in pairs if point is last]
+    return list(dict.fromkeys(merged))
+
+
+def _places(places: list[str], total: int) -> str:
+    if total == 1:
+        return ""
+    if len(places) == total:
+        return "at every point"
+    if len(places) > _PLACES_NAMED:
+        return f"at {len(places)} of {total} points"
+    heads, levels = zip(*(place.rpartition(" ")[::2] for place in places), strict=True)
+    return f"at {heads[0]} {', '.join(levels)}" if len(set(heads)) == 1 else f"at {'; '.join(places)}"
+
+
+def _slo_mark(judged: list[bool | None]) -> Mark:
+    if all(judged):
+        return Mark("SLO met", "good")
+    if any(judged):
+        return Mark(f"SLO met at {judged.count(True)} of {len(judged)} points", "warn")
+    return Mark("SLO missed", "bad") if False in judged else Mark("SLO not judged", "warn")
+
+
+def _sum_up(points: list[Point], named: Names) -> str:
+    rate = names.throughput(points)
+    point = max(points, key=lambda point: (point.valid is not False, figure(point.metrics, rate) or 0))
+    place, failed = named.full(point), point.requests.failed or 0
+    if point.requests.ok == 0:
+        return f"At {place}, no request succeeded" + (f"; {failed:,} failed." if failed else ".")
+    parts = [f"{number(point.metrics[rate])} {names.rate_unit(rate)}"] if names.present([point], rate) else []
+    for name in names.latencies([point]):
+        keys = [*names.typical([point], name), *names.tail([point], name)]
+        value = quantity(figure(point.metrics, keys[0]), names.unit(name))
+        parts.append(f"{names.label(keys[0]).replace('End', 'end')} {value}")
+    opening = f"At {place}" if len(points) == 1 else f"Highest throughput at {place}"
+    failures = f" {failed:,} of {count(failed + (point.requests.ok or 0), 'request')} failed." if failed else ""
+    return f"{opening}: {', '.join(parts) or 'no figures'}.{failures}"

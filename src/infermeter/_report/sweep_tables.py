@@ -1,0 +1,141 @@
+"""Several points, one to a row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from infermeter._model.result import Point, Spread
+from infermeter._model.telemetry import SERVER_FIGURES
+from infermeter._report import names
+from infermeter._report.names import Names
+from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value, spread_keys, turns_table
+from infermeter._report.table import Cell, Column, Mark, Table, verdict
+from infermeter._report.wording import DASH, figure, number, span
+
+_SERVER_COLUMNS = {
+    "peak_running": Column("Running", "peak"),
+    "peak_waiting": Column("Waiting", "peak"),
+    "peak_kv_usage": Column("KV cache", "peak"),
+    "preemptions": Column("Preempted"),
+    "prefix_hit_rate": Column("Prefix", "hits"),
+    "spec_acceptance_rate": Column("Drafts", "accepted"),
+    "mean_queue_ms": Column("Queue", "mean ms"),
+    "mean_gpu_util": Column("GPU use", "mean"),
+    "peak_gpu_memory_gib": Column("GPU memory", "peak GiB"),
+    "mean_power_w": Column("Power", "mean W"),
+    "max_gpu_c": Column("Hottest", "°C"),
+    "joules_per_token": Column("Energy", "J/token"),
+}
+
+
+def sweep_tables(points: Sequence[Point]) -> Iterator[Table]:
+    yield overview(points)
+    yield errors_table(points)
+    yield slo_table(points)
+    yield _intervals(points, "95% intervals", lambda spread: (spread.low, spread.high), brief=True)
+    yield _intervals(points, "Range of the repeats", lambda spread: (spread.min, spread.max), brief=False)
+    yield from _server(points)
+    yield _worst_clients(points)
+    yield _work(points)
+    if last := [point for point in points if point.turns][-1:]:
+        yield turns_table(last[0], f"By turn of a conversation, at {Names(points).full(last[0])}")
+
+
+def by_point(
+    title: str,
+    points: Sequence[Point],
+    columns: list[Column],
+    cells: Callable[[Point], Sequence[Cell]],
+    *,
+    note: str = "",
+    brief: bool = True,
+) -> Table:
+    named = Names(points)
+    rows = [[*named.cells(point), *cells(point)] for point in points]
+    return Table(title, [*named.columns(), *columns], rows, keys=len(named.columns()), note=note, brief=brief)
+
+
+def overview(points: Sequence[Point]) -> Table:
+    named, rate = Names(points), names.throughput(points)
+    keys = ["request_rps"] if rate == "request_rps" else [rate]
+    for name in names.latencies(points):
+        keys += [*names.typical(points, name), *(names.tail(points, name) if name != "tpot_ms" else [])]
+    keys += names.typical(points, "audio_rtf") + names.tail(points, "audio_underrun_s")
+
+    def cells(point: Point) -> list[Cell]:
+        failed = point.requests.failed
+        return [
+            number(point.requests.ok),
+            Mark(number(failed), "bad" if failed else None),
+            *(number(figure(point.metrics, key), names.unit(key)) for key in keys),
+        ]
+
+    repeated = any(len(point.repeats) > 1 for point in points)
+    note = f"{'Figures are medians of the repeats, counts their sums. ' * repeated}{named.footnote()}"
+    columns = [Column("ok"), Column("failed"), *map(names.column, keys)]
+    return by_point(f"By {named.shape or 'load'}", points, columns, cells, note=note.strip())
+
+
+def slo_table(points: Sequence[Point]) -> Table:
+    rules = {rule.rule: rule for point in points if point.slo for rule in point.slo.rules}
+
+    def cells(point: Point) -> list[Cell]:
+        if not (slo := point.slo):
+            return [DASH] * (len(rules) + 3)
+        values = {
+            rule.rule: Mark(f"{rule_value(rule)} ✗", "bad") if rule.met is False else Mark(rule_value(rule))
+            for rule in slo.rules
+        }
+        own = [values.get(rule, DASH) for rule in rules]
+        return [verdict(slo.met), *own, number(slo.attainment, "share"), number(slo.goodput_rps)]
+
+    columns = [
+        Column("Verdict", words=True),
+        *(Column(text, "of requests" * rule.per_request) for text, rule in rules.items()),
+        Column("Within all", "of requests"),
+        Column("Goodput", "/s"),
+    ]
+    return by_point("SLO", points, columns, cells, note=f"✗ marks a broken rule. {WAIT_NOTE}")
+
+
+def _intervals(
+    points: Sequence[Point], title: str, ends: Callable[[Spread], tuple[float | None, float | None]], *, brief: bool
+) -> Table:
+    keys = spread_keys(points)
+
+    def cells(point: Point) -> list[Cell]:
+        return [span(*ends(point.spread.get(key, Spread())), names.unit(key)) for key in keys]
+
+    return by_point(title, points, list(map(names.column, keys)), cells, brief=brief)
+
+
+def _server(points: Sequence[Point]) -> Iterator[Table]:
+    roles = dict.fromkeys(role for point in points for role in point.server.get("roles") or {})
+    for role in [*roles, None]:
+
+        def cells(point: Point, role: str | None = role) -> list[Cell]:
+            figures: dict[str, Any] = (point.server.get("roles") or {}).get(role, {}) if role else point.server
+            return [number(figures.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
+
+        title = "The server's own figures" + (f": {role}" if role else "")
+        yield by_point(title, points, list(_SERVER_COLUMNS.values()), cells)
+
+
+def _worst_clients(points: Sequence[Point]) -> Table:
+    keys = ["client", "requests", "failed", "e2e_ms.p50", "e2e_ms.p95"]
+    columns = [Column("Client"), Column("Requests"), Column("failed"), *map(names.column, keys[3:])]
+
+    def cells(point: Point) -> list[Cell]:
+        return [number(figure(point.worst_client or {}, key), names.unit(key)) for key in keys]
+
+    return by_point("The worst client", points, columns, cells, note="Its latency includes its own waits.")
+
+
+def _work(points: Sequence[Point]) -> Table:
+    keys = ["request_rps", "offered_rps", "peak_concurrency", "steady_output_tps", "decode_tps.p50", "itl_ms.p99"]
+    keys += ["input_tokens.mean", "output_tokens.mean", "cached_share", "intended_cached_share", "duration_s"]
+
+    def cells(point: Point) -> list[Cell]:
+        return [number(figure(point.metrics, key), names.unit(key)) for key in keys]
+
+    shared = any(point.metrics.get("intended_cached_share") for point in points)
+    return by_point("Rates and lengths", points, list(map(names.column, keys)), cells, brief=shared)

@@ -1,0 +1,62 @@
+"""A table of finished text. The terminal, the HTML page and Markdown each draw it their own way."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, structs
+
+from infermeter._report.wording import DASH
+
+Tone = Literal["good", "bad", "warn"]
+
+
+class Mark(NamedTuple):
+    """Text with a colour. The text says it all; the colour only helps."""
+
+    text: str
+    tone: Tone | None = None
+
+
+Cell = str | Mark
+
+
+class Column(NamedTuple):
+    label: str
+    detail: str = ""  # the statistic and the unit
+    words: bool = False  # set to the left, and may wrap; a figure never does
+    key: str | None = None  # of the figure whose definition applies
+
+
+class Table(Struct, frozen=True):
+    title: str
+    columns: list[Column]
+    rows: list[list[Cell]]
+    keys: int = 1  # the leading columns that name a row
+    note: str = ""
+    brief: bool = True  # shown in the terminal too
+
+    def without_empty_columns(self) -> "Table":
+        filled = [
+            place
+            for place in range(len(self.columns))
+            if place < self.keys or any(mark(row[place]).text not in (DASH, "") for row in self.rows)
+        ]
+        return self.only(filled)
+
+    def only(self, places: list[int]) -> "Table":
+        rows = [[row[place] for place in places] for row in self.rows]
+        return structs.replace(self, columns=[self.columns[place] for place in places], rows=rows)
+
+
+def mark(cell: Cell) -> Mark:
+    return cell if isinstance(cell, Mark) else Mark(cell)
+
+
+def verdict(met: bool | None) -> Mark:
+    return Mark("not judged", "warn") if met is None else Mark("met", "good") if met else Mark("missed", "bad")
+
+
+def facts(title: str, pairs: Iterable[tuple[str, Cell]], *, note: str = "", brief: bool = True) -> Table:
+    """Names and values, without the values that are missing."""
+    rows: list[list[Cell]] = [[name, value] for name, value in pairs if mark(value).text not in (DASH, "")]
+    return Table(title, [Column("", words=True), Column("", words=True)], rows, note=note, brief=brief)

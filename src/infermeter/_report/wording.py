@@ -1,0 +1,87 @@
+"""Figures and names as people read them. Whatever is missing reads as a dash, never as 0."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+DASH = "–"
+KINDS = {
+    "measured": "Measured",
+    "simulated": "Simulated, not a real server",
+    "predicted": "Predicted by a model, not measured",
+    "observed": "Observed from telemetry, no load sent",
+}
+_ASCII = str.maketrans("–−×·✗─│▁▂▃▄▅▆▇█", "--x|x-|__====##")
+# Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal or garble its neighbours."""
+    return _UNPRINTABLE.sub(lambda found: " " if found[0] in "\t\r\n" else ascii(found[0])[1:-1], text)
+
+
+def numeric(value: object) -> float | None:
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def figure(metrics: Mapping[str, Any], key: str) -> float | None:
+    """A figure by its dotted key."""
+    name, _, statistic = key.partition(".")
+    value = metrics.get(name)
+    if statistic:
+        value = value.get(statistic) if isinstance(value, dict) else None
+    return numeric(value)
+
+
+def number(value: object, unit: str = "") -> str:
+    """Three significant digits, or all before the point. A share is given in percent; other units are left off."""
+    if (amount := numeric(value)) is None:
+        return DASH
+    if unit == "share":
+        return ">99.99%" if 0.9999 < amount < 1 else f"{100 * amount:,.{4 if 0.98 < amount < 10 else 3}g}%"
+    if isinstance(amount, int) or amount == 0 or (unit in ("", "tokens") and amount.is_integer()):
+        return f"{amount:,.0f}"
+    if abs(amount) < 1e-4:
+        return f"{amount:.1e}"
+    return f"{amount:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{amount:.3g}')))))}f}"
+
+
+def quantity(value: object, unit: str) -> str:
+    text = number(value, unit)
+    if text == DASH or unit in ("", "share"):
+        return text
+    return text + unit if unit.startswith("/") else f"{text} {unit}"
+
+
+def span(low: object, high: object, unit: str = "") -> str:
+    """A range; only the dash where both ends are missing."""
+    if numeric(low) is None and numeric(high) is None:
+        return DASH
+    return f"{number(low, unit)} to {number(high, unit)}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}" + "s" * (amount != 1)
+
+
+def plain(value: object) -> str:
+    """A setting or a stored fact, whatever its type."""
+    if value is None:
+        return DASH
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={plain(value)}" for name, value in values.items())
+
+
+def encodable(text: str, encoding: str) -> str:
+    """The text as a stream in this encoding can carry it."""
+    return (
+        text
+        if encoding.lower().startswith("utf")
+        else text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
+    )
