@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from infermeter._model.errors import InputError
+from infermeter._model.secrets import public_url
+from infermeter._model.target import Endpoint
 
 if TYPE_CHECKING:
     import httpx
@@ -35,3 +37,17 @@ def http_client(
 
     verify = tls_context(ca_pem, insecure)
     return httpx.Client(headers=headers, proxy=proxy, verify=verify, timeout=timeout_s, trust_env=False)
+
+
+def connection_advice(endpoint: Endpoint, error: Exception) -> str:
+    """Why there was no connection, and the flag that helps."""
+    cause = str(error) or "no answer in time"
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        advice = "Give its authority with --ca-file, or skip the check with --insecure."
+    elif "[SSL" in cause:
+        advice = "If the server does not speak TLS, write the URL with http://."
+    elif endpoint.proxy:
+        advice = f"The way leads through the proxy {public_url(endpoint.proxy)}; --proxy none goes direct."
+    else:
+        advice = "Check the URL's scheme, host and port. If the server is still starting, add --wait-ready 5m."
+    return f"Cannot reach {endpoint.scheme}://{endpoint.authority}: {cause.rstrip('.')}. {advice}"

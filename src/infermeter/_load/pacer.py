@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from infermeter._load.schedule import arrival_offsets, client_phases, first_time_at, planned_requests
+from infermeter._load.schedule import arrival_offsets, client_phases, first_time_at, mean_rate, planned_requests
 from infermeter._load.slots import OwnSlots, Slots
 from infermeter._model.load import Extent, Load
 from infermeter._model.request import Workload
@@ -88,8 +88,10 @@ class Pacer:
         """Infinite if nothing can be sent until a request ends."""
         return self._pending[0][0] if self._pending and not self.blocked else math.inf
 
-    def upcoming(self) -> Ticket | None:
-        return self._pending[0][2] if self._pending else None
+    def conversations(self) -> Iterator[int]:
+        """The measured conversations that this pacer may hand out, in about their order."""
+        numbers = map(self._own_number, itertools.count()) if self.seats else iter(self._share.of(2**62))
+        return itertools.takewhile(lambda number: self._workload.requests_before(number) < self._limit, numbers)
 
     def take(self, now: float) -> Ticket | None:
         while self._pending and self._pending[0][0] <= now:
@@ -193,19 +195,16 @@ class Pacer:
         return count
 
     def _open_loop(self, seed: int) -> Iterator[Ticket]:
-        trace, speed = self._workload.offsets_s, self._load.level or 1
+        trace = self._workload.offsets_s if self._load.shape == "trace" else None
+        rate, speed = mean_rate(self._load, self._workload), self._load.level or 1
         offset = arrival_offsets(self._load, self.planned or 0, seed)
-        if self._load.shape == "trace" and trace:
-            rate = speed * len(trace) / (trace[-1] or 1)
-        else:
-            trace, rate = None, self._load.rate or 1
         warmups = self._paced_warmup(rate)
         for number in self._share.of(warmups):
             yield _warmup_ticket(number, None, number / rate)
-        for number in self._share.of(len(trace) if trace else self.planned or 0):
+        for number in self._share.of(self.planned or 0):
             if (index := self._workload.requests_before(number)) >= self._limit:
                 return
-            due = warmups / rate + (float(trace[number]) / speed if trace else offset(index))
+            due = warmups / rate + (offset(index) if trace is None else float(trace[number]) / speed)
             yield Ticket(index, number, 0, None, due, due)
 
     def _client_script(self, seat: int) -> Iterator[Ticket | None]:

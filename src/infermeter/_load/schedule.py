@@ -19,7 +19,7 @@ def planned_requests(load: Load, extent: Extent, workload: Workload) -> int | No
     extent = extent.settled(load)
     duration = extent.duration_s
     if load.shape == "trace":
-        offsets = workload.offsets_s or ()
+        offsets = () if workload.offsets_s is None else workload.offsets_s
         rows = len(offsets) if duration is None else bisect.bisect_left(offsets, duration * (load.level or 1))
         return min(workload.requests_before(rows), extent.requests or 2**63)
     if duration is None:
@@ -28,6 +28,13 @@ def planned_requests(load: Load, extent: Extent, workload: Workload) -> int | No
         return None
     full_load_s = sum(_area(stage) for stage in load.stages) if load.stages else duration
     return min(max(1, round(load.rate * full_load_s)), extent.requests or 2**63)
+
+
+def mean_rate(load: Load, workload: Workload) -> float:
+    """Arrivals per second in an open loop."""
+    if load.shape == "trace" and (offsets := workload.offsets_s) is not None:
+        return (load.level or 1) * len(offsets) / (float(offsets[-1]) or 1)
+    return load.rate or 1
 
 
 def arrival_offsets(load: Load, count: int, seed: int) -> Callable[[int], float]:

@@ -145,7 +145,7 @@ class Target(Struct, frozen=True, kw_only=True):
 
 
 def parse_target(url: str, flags: TargetFlags) -> Target:
-    urls = [_with_scheme(text) for text in (url, *flags.get("also_url", ()))]
+    urls = [with_scheme(text) for text in (url, *flags.get("also_url", ()))]
     api = _parse_api(flags, urls[0])
     times: dict[str, Any] = {
         f"{name}_s": parse_seconds(flags.get(name), f"--{name.replace('_', '-')}", zero=name == "wait_ready")
@@ -215,7 +215,7 @@ def proxy_for(url: str, asked: str | None) -> str | None:
         asked = getproxies_environment().get(parts.scheme)
     if not asked or asked.lower() == "none":
         return None
-    proxy = _with_scheme(asked)
+    proxy = with_scheme(asked)
     if not proxy.startswith("http://"):
         raise InputError(f"The proxy {secrets.public_url(proxy)} is not an http:// one. Give another, or --proxy none.")
     basic_auth(proxy)
@@ -229,7 +229,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def _with_scheme(text: str) -> str:
+def with_scheme(text: str) -> str:
     url = text.strip() if "://" in text else f"http://{text.strip()}"
     shown = secrets.public_url(url)
     try:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from infermeter._model.errors import InputError
 from infermeter._model.note import Note
-from infermeter._model.target import _with_scheme as with_scheme
+from infermeter._model.target import with_scheme
 
 MAX_PAGES = 1000
 

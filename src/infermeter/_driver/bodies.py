@@ -1,0 +1,54 @@
+"""Builds requests ahead of need, in the loop's spare moments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter_ns
+
+from infermeter._driver.messages import Job
+from infermeter._driver.transport import Flight
+from infermeter._load.pacer import Ticket
+from infermeter._protocols.api import Call
+
+_MAX_BYTES = 128 << 20
+_Built = tuple[Call, int, bytes]
+
+
+class Bodies:
+    def __init__(self, job: Job, numbers: Iterator[int], depth: int, frame: Callable[[Call, int, str], bytes]) -> None:
+        self._job, self._numbers, self._depth, self._frame = job, numbers, depth, frame
+        self._next = next(numbers, None)
+        self._built: dict[int, _Built] = {}
+        self._bytes = 0
+        self._session = f"{job.spec.salt:x}"
+        self.cost_ns = 0  # of the latest one
+
+    @property
+    def wanted(self) -> bool:
+        return self._next is not None and len(self._built) < self._depth and self._bytes < _MAX_BYTES
+
+    def build_ahead(self) -> None:
+        assert self._next is not None
+        start_ns = perf_counter_ns()
+        built = self._built[self._next] = self._build(self._next, ())
+        self._bytes += len(built[2])
+        self._next = next(self._numbers, None)
+        self.cost_ns = perf_counter_ns() - start_ns
+
+    def flight(self, ticket: Ticket, replies: Sequence[str]) -> Flight:
+        if built := self._built.pop(ticket.conversation, None):
+            self._bytes -= len(built[2])
+            return Flight(ticket, *built)
+        while self._next is not None and self._next <= ticket.conversation:
+            self._next = next(self._numbers, None)
+        return Flight(ticket, *self._build(ticket.conversation, replies))
+
+    def _build(self, number: int, replies: Sequence[str]) -> _Built:
+        target, workload, load = self._job.target, self._job.workload, self._job.spec.load
+        request = workload.request(number, replies)
+        place = number if number >= 0 else -1 - number
+        round_, endpoint = divmod(place, len(target.endpoints))
+        if load.shape == "clients":
+            endpoint = place % int(load.level or 1) % len(target.endpoints)
+        turns = workload.requests_before(number + 1) - workload.requests_before(number) if number >= 0 else 1
+        model = request.model or target.models[round_ % len(target.models)]
+        call = Call(target, request, model, len(replies) + 1 < turns, number, len(replies))
+        return call, endpoint, self._frame(call, endpoint, f"{self._session}-{number}")

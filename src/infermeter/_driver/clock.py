@@ -1,0 +1,107 @@
+"""When bytes arrived: by the kernel's receive stamps where there are any, else by when they were read."""
+
+import os
+import socket
+import struct
+import sys
+from time import perf_counter_ns, time_ns
+
+READ_SIZE = 1 << 16
+LATE_NS = 1_000_000  # a read is doubted once the socket went unwatched for this long
+_SO_TIMESTAMPNS = 35
+_TIMESPEC = struct.Struct("@ll").unpack
+_DATA_SEGMENTS_IN = struct.Struct("=152xI")  # in Linux's tcp_info
+_STEP_NS = 200_000
+_PLAUSIBLE_NS = 20_000_000
+
+
+def portable() -> bool:
+    """Whether to do without Linux's stamps and epoll. The variable lets that path be tried on Linux."""
+    return sys.platform != "linux" or os.environ.get("INFERMETER_PORTABLE") == "1"
+
+
+class UserClock:
+    """`watched_ns` is the last moment at which news on any socket would have been noticed at once."""
+
+    def __init__(self) -> None:
+        self.watched_ns = perf_counter_ns()
+        self.stamped = False  # the latest read's time is the kernel's
+        self.steps = 0
+
+    def enable(self, sock: socket.socket) -> None:
+        pass
+
+    def polled(self, watched_ns: int, now_ns: int) -> None:
+        self.watched_ns = watched_ns
+
+    def receive(self, sock: socket.socket) -> tuple[bytes, int]:
+        return sock.recv(READ_SIZE), perf_counter_ns()
+
+    def packets(self, sock: socket.socket) -> int | None:
+        """How many packets with data the socket has had."""
+        return None
+
+    @property
+    def name(self) -> str:
+        return "user"
+
+
+class KernelClock(UserClock):
+    """Stamps are wall-clock time. They are moved to the monotonic clock at once, so a clock step bends nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._offset = self._earlier_offset = _wall_offset()
+        self._low = self._high = 0
+        self._ever_stamped = False
+
+    def enable(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+
+    def polled(self, watched_ns: int, now_ns: int) -> None:
+        self.watched_ns = watched_ns
+        self._ever_stamped |= self.stamped
+        self._low, self._high = watched_ns - _PLAUSIBLE_NS, now_ns + _PLAUSIBLE_NS
+        if abs(time_ns() - perf_counter_ns() - self._offset) > 10_000:
+            self._follow_wall_clock()
+
+    def receive(self, sock: socket.socket) -> tuple[bytes, int]:
+        data, ancillary, _, _ = sock.recvmsg(READ_SIZE, 32)
+        if not ancillary:
+            self.stamped = False
+            return data, perf_counter_ns()
+        self.stamped = True
+        seconds, nanoseconds = _TIMESPEC(ancillary[0][2])
+        wall = seconds * 1_000_000_000 + nanoseconds
+        at = wall - self._offset
+        return data, at if self._low < at < self._high else self._around_a_step(wall)
+
+    def packets(self, sock: socket.socket) -> int | None:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGMENTS_IN.size)
+        return (_DATA_SEGMENTS_IN.unpack(info)[0] or None) if len(info) == _DATA_SEGMENTS_IN.size else None
+
+    @property
+    def name(self) -> str:
+        return "kernel" if self._ever_stamped else "user"
+
+    def _follow_wall_clock(self) -> None:
+        offset = _wall_offset()
+        if abs(offset - self._offset) > _STEP_NS:
+            self.steps += 1
+            self._earlier_offset = self._offset
+            self._low = self._high = 0  # packets that wait now may bear either time
+        self._offset = offset
+
+    def _around_a_step(self, wall: int) -> int:
+        """The reading of the stamp that lies in the past and nearest to when the socket was last watched."""
+        self._follow_wall_clock()
+        now = perf_counter_ns()
+        readings = [wall - offset for offset in (self._offset, self._earlier_offset) if wall - offset <= now]
+        return min(readings, key=lambda at: abs(at - self.watched_ns), default=now)
+
+
+def _wall_offset() -> int:
+    """The tightest of a few readings, since the process may be paused between two clocks."""
+    readings = [(perf_counter_ns(), time_ns(), perf_counter_ns()) for _ in range(3)]
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return wall - (before + after) // 2

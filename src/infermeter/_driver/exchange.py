@@ -1,0 +1,104 @@
+"""One HTTP request and its reply, from the first byte to the record."""
+
+import httptools
+
+from infermeter._driver.transport import Flight
+from infermeter._model.record import Record
+from infermeter._protocols.api import Reader, ReplyError
+from infermeter._protocols.apis import APIS
+from infermeter._protocols.http1 import MAX_HEAD_BYTES, Inflater, ReplyParser
+from infermeter._protocols.json_body import error_text
+
+_MAX_ERROR_BYTES = 1 << 16
+
+
+class _ErrorReader(Reader):
+    def __init__(self, status: int, headers: dict[str, str]) -> None:
+        self._status, self._location, self._body = status, headers.get("location"), b""
+
+    def feed(self, data: bytes, at_us: int) -> int:
+        self._body += data
+        if len(self._body) > _MAX_ERROR_BYTES:
+            self.finish()
+        return 0
+
+    def finish(self) -> None:
+        message = f"Redirected to {self._location}" if self._location else error_text(self._body)
+        raise ReplyError(f"http_{self._status}", message)
+
+
+class Exchange:
+    __slots__ = ("_head_bytes", "_inflater", "active_ns", "flight", "late_reads", "parser", "reader", "sent_ns")
+
+    def __init__(self, flight: Flight) -> None:
+        self.flight = flight
+        self.sent_ns = self.active_ns = 0
+        self.parser = ReplyParser()
+        self.reader: Reader | None = None
+        self.late_reads: list[tuple[int, int]] = []
+        self._inflater: Inflater | None = None
+        self._head_bytes = 0
+
+    def receive(self, data: bytes, at_ns: int) -> int:
+        """Return how many separate things the read held: events, HTTP chunks, the body's end."""
+        if at_ns > self.active_ns:  # stamps of different cores can be out of order by a hair
+            self.active_ns = at_ns
+        parser = self.parser
+        try:
+            parser.feed(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if not parser.complete:
+                raise ReplyError("bad_http", f"The reply is not HTTP ({error}): {data[:200]!r}") from None
+            parser.keep_alive = False
+        reader = self.reader or self._start_reading(len(data))
+        pieces = parser.pieces
+        if not (reader and pieces):
+            return 0
+        at_us = (self.active_ns - self.sent_ns) // 1000
+        if len(pieces) == 1 and not self._inflater:
+            return reader.feed(pieces.pop(), at_us) + parser.complete
+        body, things = b"".join(pieces), len(pieces)
+        pieces.clear()
+        for piece in self._inflater.inflate(body) if self._inflater else (body,):
+            things += reader.feed(piece, at_us)
+        return things
+
+    def finish(self, *, hung_up: bool) -> None:
+        """The reply is over, at its proper end or not; raise ReplyError unless it is whole."""
+        if self.reader:
+            self.reader.last_read_us = (self.active_ns - self.sent_ns) // 1000
+            try:
+                return self.reader.finish()
+            except ReplyError as error:
+                if hung_up and error.kind in ("bad_reply", "no_output") and not self.parser.ends_by_closing:
+                    raise ReplyError("truncated", "The server hung up in the middle of the reply.") from None
+                raise
+        if self.flight.reused and not self._head_bytes:
+            raise ReplyError("closed_on_reuse", "The server closed a kept-alive connection instead of answering.")
+        raise ReplyError("disconnected", "The server hung up instead of answering.")
+
+    def fill(self, record: Record) -> None:
+        record.late_reads = self.late_reads
+        if self.reader:
+            self.reader.fill(record)
+        if self._inflater:
+            record.flags.append("compressed")
+        if "x-infermeter-simulated" in self.parser.headers:
+            record.flags.append("simulated")
+
+    def _start_reading(self, size: int) -> Reader | None:
+        parser, call = self.parser, self.flight.call
+        if not self._head_bytes:
+            self.flight.first_byte_ns = self.active_ns
+        self._head_bytes += size
+        if not parser.status:
+            if self._head_bytes > MAX_HEAD_BYTES:
+                raise ReplyError("bad_http", f"The reply's head went on past {MAX_HEAD_BYTES:,} bytes.")
+            return None
+        if (encoding := parser.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+            self._inflater = Inflater(encoding, call.target.max_event_bytes)
+        ok = parser.status < 300
+        self.reader = (
+            APIS[call.target.api].reader(call, parser.headers) if ok else _ErrorReader(parser.status, parser.headers)
+        )
+        return self.reader

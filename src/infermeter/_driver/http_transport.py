@@ -1,0 +1,263 @@
+"""The hot path: many HTTP streams on one thread."""
+
+import math
+import sys
+import time
+from time import perf_counter_ns
+
+from infermeter._driver.clock import LATE_NS, KernelClock, UserClock, portable
+from infermeter._driver.connection import Connection
+from infermeter._driver.exchange import Exchange
+from infermeter._driver.messages import Job
+from infermeter._driver.poller import READ, WRITE, Epoll, Events, Selector
+from infermeter._driver.pools import Pool, Pools, connect_error, find_route
+from infermeter._driver.transport import CANCELLED, Flight, Landed
+from infermeter._io.http import connection_advice
+from infermeter._load.schedule import mean_rate
+from infermeter._model.errors import MeasurementError
+from infermeter._model.spec import ClientFacts
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.apis import APIS
+from infermeter._protocols.http1 import RequestWriter
+
+_READS_PER_TURN = 32  # then the loop may send what has come due
+_LONGEST_NAP_S = 0.0007
+_END_GRACE_NS = 200_000_000  # for the HTTP body to end after the API's end marker
+_TIMER_SLACK_NS = 16_000_000 if sys.platform == "win32" else 0
+
+
+class HttpTransport:
+    def __init__(self, job: Job, seats: range, landed: Landed) -> None:
+        self._target, self._landed = job.target, landed
+        self._encode = APIS[job.target.api].encode
+        self._writers = [RequestWriter(job.target, endpoint) for endpoint in job.target.endpoints]
+        self._clock = UserClock() if portable() else KernelClock()
+        self._poller = Selector() if portable() else Epoll()
+        self._by_client = job.spec.load.shape == "clients"
+        self._busy: dict[Connection, None] = {}
+        self._news: Events = []
+        self._polled_ns = self._tidied_ns = perf_counter_ns()
+        self._nap_s = 0.0
+        self._reads = self._ends = self._longest_blind_ns = 0
+        self._connect(job, seats)
+
+    def facts(self) -> ClientFacts:
+        clock = self._clock
+        return ClientFacts(clock=clock.name, clock_steps=clock.steps, loop_lag_max_ms=self._longest_blind_ns / 1e6)
+
+    def frame(self, call: Call, endpoint: int, session: str) -> bytes:
+        encoded = self._encode(call)
+        if self._target.session_header:
+            encoded = encoded._replace(headers=(*encoded.headers, (self._target.session_header, session)))
+        return self._writers[endpoint].frame(encoded)
+
+    def launch(self, flight: Flight) -> None:
+        key = flight.ticket.seat if self._by_client and flight.ticket.seat is not None else flight.endpoint
+        try:
+            connection = self._pools.take(key)
+        except OSError as error:
+            return self._landed(flight, perf_counter_ns(), connect_error(error), lambda _: None, None)
+        connection.exchange = Exchange(flight)
+        self._busy[connection] = None
+        if not connection.set_up:
+            self._send(connection, connection.exchange)
+        if flight.ticket.seat is None:
+            self._pools.top_up(key)
+        return None
+
+    def wait(self, timeout_s: float) -> bool:
+        news = self._news or self._poll(timeout_s)
+        turn, self._news = news[:_READS_PER_TURN], news[_READS_PER_TURN:]
+        by_fd, clock, receive = self._pools.by_fd, self._clock, self._clock.receive
+        late_ns = clock.watched_ns + LATE_NS
+        self._reads += len(turn)
+        for fd, event in turn:
+            connection = by_fd.get(fd)
+            if connection is None:
+                continue
+            exchange = connection.exchange
+            if (event != READ or exchange is None or connection.set_up) and not self._other_news(connection, event):
+                continue
+            assert exchange
+            try:
+                raw, at_ns = receive(connection.sock)
+                connection.reads += 1
+                data = connection.decrypt(raw)
+                if not data:
+                    if data is not None:
+                        self._end(connection, hung_up=True)
+                    continue
+                if at_ns > late_ns:
+                    self._receive_late(connection, exchange, data, at_ns)
+                else:
+                    exchange.receive(data, at_ns)
+                if exchange.parser.complete:
+                    self._end(connection)
+            except BlockingIOError:
+                pass
+            except ReplyError as error:
+                self._land(connection, error, exchange.active_ns)
+            except OSError:
+                self._end(connection, hung_up=True)
+        return bool(self._news)
+
+    def tidy(self, now_ns: int, more_to_send: bool) -> int:
+        chunks = streaming = 0
+        # What came while the loop was away has not been read yet, so it must not count as silence.
+        seen_ns = min(now_ns, self._clock.watched_ns)
+        for connection in list(self._busy):
+            exchange = connection.exchange
+            assert exchange
+            if reader := exchange.reader:
+                chunks += reader.chunks
+                streaming += exchange.active_ns > self._tidied_ns
+            if reader and reader.ended and seen_ns - exchange.active_ns > _END_GRACE_NS:
+                self._end(connection)
+            elif error := exchange.flight.overdue(seen_ns, exchange.active_ns):
+                self._land(connection, error, now_ns)
+        for connection in list(self._pools.opening):
+            if (seen_ns - connection.since_ns) / 1e9 > self._target.connect_timeout_s:
+                self._fail_set_up(connection, TimeoutError(f"no answer in {self._target.connect_timeout_s:g} s"))
+        self._pools.tidy(now_ns, more_to_send)
+        self._choose_nap((now_ns - self._tidied_ns) / 1e9, streaming)
+        self._tidied_ns, self._reads, self._ends = now_ns, 0, 0
+        return chunks
+
+    def close(self) -> None:
+        for connection in list(self._busy):
+            self._land(connection, CANCELLED, perf_counter_ns())
+        for connection in list(self._pools.by_fd.values()):
+            self._pools.drop(connection)
+        self._poller.close()
+
+    def _connect(self, job: Job, seats: range) -> None:
+        load, workers = job.spec.load, job.share.workers
+        routes, sockets = zip(*(find_route(job.target, endpoint) for endpoint in job.target.endpoints), strict=True)
+        if self._by_client:
+            pools = {seat: Pool(routes[seat % len(routes)], size=1, rate=0) for seat in seats}
+        else:
+            rate = 0 if seats else mean_rate(load, job.workload) / workers / len(routes)
+            size = max(1, math.ceil(min(len(seats), job.spec.extent.requests or math.inf) / len(routes)))
+            pools = {n: Pool(route, size, rate, load.max_in_flight or math.inf) for n, route in enumerate(routes)}
+        self._pools = Pools(pools, self._poller, self._clock)
+        for route, sock in zip(routes, sockets, strict=True):
+            if keys := [key for key, pool in pools.items() if pool.route is route]:
+                self._pools.open(keys[0], sock)
+            else:
+                sock.close()
+        self._pools.tidy(perf_counter_ns(), True)
+        deadline_ns = perf_counter_ns() + job.target.connect_timeout_s * 1e9
+        while self._pools.opening and perf_counter_ns() < deadline_ns:
+            self.wait(0.01)
+        if len(self._pools.by_fd) == len(self._pools.opening) and (self._pools.last_error or self._pools.opening):
+            self.close()
+            raise MeasurementError(connection_advice(routes[0].endpoint, self._pools.last_error or TimeoutError()))
+
+    def _poll(self, timeout_s: float) -> Events:
+        """Being put to sleep and woken costs more than a read, so under load the loop naps and reads in batches."""
+        if self._nap_s and timeout_s:
+            time.sleep(min(timeout_s, self._nap_s))
+            timeout_s = 0
+        before_ns = perf_counter_ns()
+        news = self._poller.poll(timeout_s)
+        now_ns = perf_counter_ns()
+        watched_ns = self._polled_ns + min(now_ns - before_ns, int(timeout_s * 1e9) + _TIMER_SLACK_NS)
+        if self._busy and now_ns - watched_ns > self._longest_blind_ns:
+            self._longest_blind_ns = now_ns - watched_ns
+        self._clock.polled(watched_ns, now_ns)
+        self._polled_ns = now_ns
+        return news
+
+    def _choose_nap(self, seconds: float, streaming: int) -> None:
+        """Too short to merge a stream's chunks or to slow a closed loop; none unless the kernel stamps the reads."""
+        gap_s = streaming * seconds / (self._reads or 1)
+        request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
+        nap_s = min(_LONGEST_NAP_S, gap_s / 8, request_s / 200)
+        self._nap_s = nap_s if self._clock.name == "kernel" and self._reads / seconds * nap_s >= 1.5 else 0.0
+
+    def _send(self, connection: Connection, exchange: Exchange) -> None:
+        flight = exchange.flight
+        connection.merged_before = (self._clock.packets(connection.sock) or 0) - connection.reads
+        flight.reused = connection.used
+        flight.sent_ns = exchange.sent_ns = exchange.active_ns = connection.send(flight.wire)
+        flight.wire = b""
+        if connection.unsent:
+            self._poller.modify(connection.fd, READ | WRITE)
+
+    def _other_news(self, connection: Connection, event: int) -> bool:
+        """Handle anything but a reply's bytes; return whether there are such bytes too."""
+        exchange = connection.exchange
+        if connection.set_up:
+            try:
+                if self._pools.advance(connection) and exchange:
+                    exchange.flight.connecting_ns = perf_counter_ns() - exchange.flight.launched_ns
+                    self._send(connection, exchange)
+            except OSError as error:
+                self._fail_set_up(connection, error)
+            return False
+        if not exchange:
+            self._read_idle(connection)
+            return False
+        if event & WRITE:
+            connection.write_more()
+            if not exchange.reader:
+                exchange.active_ns = perf_counter_ns()
+            if not connection.unsent:
+                self._poller.modify(connection.fd, READ)
+        return event != WRITE
+
+    def _read_idle(self, connection: Connection) -> None:
+        """Only TLS has anything to say on an idle connection; all else ends it."""
+        try:
+            if connection.decrypt(self._clock.receive(connection.sock)[0]) is None:
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        self._pools.drop(connection)
+
+    def _receive_late(self, connection: Connection, exchange: Exchange, data: bytes, at_ns: int) -> None:
+        """A read has its last packet's stamp. If it held several packets, the earlier ones came at an unknown time."""
+        chunk = exchange.reader.chunks if exchange.reader else 0
+        things = exchange.receive(data, at_ns)
+        if self._clock.stamped:
+            if things < 2 or not exchange.reader or exchange.reader.chunks == chunk:
+                return
+            packets = self._clock.packets(connection.sock)
+            if packets and packets - connection.reads == connection.merged_before:
+                return
+        elif not (exchange.parser.complete or (exchange.reader and exchange.reader.chunks > chunk)):
+            return
+        exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
+
+    def _fail_set_up(self, connection: Connection, error: OSError) -> None:
+        self._pools.last_error = error.with_traceback(None)
+        if connection.exchange:
+            self._land(connection, connect_error(error), perf_counter_ns())
+        else:
+            self._pools.drop(connection)
+
+    def _end(self, connection: Connection, *, hung_up: bool = False) -> None:
+        exchange = connection.exchange
+        assert exchange
+        try:
+            exchange.finish(hung_up=hung_up)
+        except ReplyError as error:
+            return self._land(connection, error, perf_counter_ns() if hung_up else exchange.active_ns)
+        return self._land(
+            connection, exchange.flight.overdue(exchange.active_ns, exchange.active_ns), exchange.active_ns
+        )
+
+    def _land(self, connection: Connection, error: ReplyError | None, end_ns: int) -> None:
+        exchange, connection.exchange = connection.exchange, None
+        assert exchange
+        del self._busy[connection]
+        parser = exchange.parser
+        if parser.complete and parser.keep_alive and not connection.unsent:
+            self._pools.put_back(connection, parser.headers.get("keep-alive"))
+        else:
+            self._pools.drop(connection)
+        parser.close()
+        self._ends += 1
+        self._landed(exchange.flight, end_ns, error, exchange.fill, exchange.reader)

@@ -1,0 +1,66 @@
+"""What the parent process and a worker say to each other."""
+
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from infermeter._load.pacer import Share
+from infermeter._model.record import Record
+from infermeter._model.request import Workload
+from infermeter._model.spec import ClientFacts, Spec
+from infermeter._model.target import Target
+
+
+class Job(NamedTuple):
+    """Get ready to send this; the answer is Ready or Failed."""
+
+    target: Target
+    spec: Spec
+    workload: Workload
+    measurement: int = 0
+    share: Share = Share()
+    slots_pipe: tuple[int, int] | None = None
+
+
+class Go(NamedTuple):
+    """Start the load, or its next burst, at this moment of the worker's clock."""
+
+    at_ns: int
+
+
+class Stop(NamedTuple):
+    """Cancel what is in flight; the answer is Done."""
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Batch(NamedTuple):
+    ended: list[tuple[Record, bytes]]  # each with the bytes that its reader kept
+    sent: int  # measured requests so far
+    in_flight: int
+    chunks: int  # so far, in ended and open requests
+
+
+class BurstEnded(NamedTuple):
+    """The worker waits for Go."""
+
+
+class Done(NamedTuple):
+    facts: ClientFacts
+
+
+class Failed(NamedTuple):
+    error: Exception
+
+
+Order = Job | Go | Stop
+Report = Ready | Batch | BurstEnded | Done | Failed
+
+
+class Channel(NamedTuple):
+    """A worker's end. Neither direction may block the loop."""
+
+    orders: "SimpleQueue[Order]"
+    report: Callable[[Report], None]

@@ -1,0 +1,66 @@
+"""What the loop needs of a way to send requests. HTTP is one; gRPC is another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from infermeter._load.pacer import Ticket
+from infermeter._model.record import Record
+from infermeter._model.spec import ClientFacts
+from infermeter._protocols.api import Call, Reader, ReplyError
+
+GAVE_UP = "gave_up"
+
+
+@dataclass(slots=True)
+class Flight:
+    """A request from its launch to its end. Times are `perf_counter_ns`."""
+
+    ticket: Ticket
+    call: Call
+    endpoint: int
+    wire: bytes
+    launched_ns: int = 0
+    connecting_ns: int = 0  # how long it then waited for a connection
+    sent_ns: int | None = None
+    first_byte_ns: int | None = None
+    reused: bool = False  # its connection had carried another request
+
+    def overdue(self, now_ns: int, active_ns: int) -> ReplyError | None:
+        """The limit that it has passed, if any. `active_ns` is when its last byte moved."""
+        target = self.call.target
+        elapsed_s = (now_ns - (self.sent_ns or self.launched_ns)) / 1e9
+        if (patience := self.call.request.give_up_s) and elapsed_s > patience:
+            return ReplyError(GAVE_UP, f"The client gave up after {patience:g} s.")
+        if elapsed_s > target.timeout_s:
+            return ReplyError("timeout", f"No end within --timeout {target.timeout_s:g}s.")
+        if self.sent_ns and (now_ns - active_ns) / 1e9 > target.idle_timeout_s:
+            return ReplyError("idle_timeout", f"Silent for --idle-timeout {target.idle_timeout_s:g}s.")
+        return None
+
+
+# The flight, its end, why it failed (None if it did not), what writes the reply into the record, and the reply.
+Landed = Callable[[Flight, int, ReplyError | None, Callable[[Record], None], Reader | None], None]
+CANCELLED = ReplyError("cancelled", "")
+
+
+class Transport(Protocol):
+    """Its constructor opens the first connections. It calls `Landed` once per flight, on the loop's thread."""
+
+    def facts(self) -> ClientFacts:
+        """Which clock timed the replies, and how the transport fared."""
+
+    def frame(self, call: Call, endpoint: int, session: str) -> bytes:
+        """The request's bytes; called ahead of need."""
+
+    def launch(self, flight: Flight) -> None:
+        """Send it now, and set its `sent_ns` once it is written."""
+
+    def wait(self, timeout_s: float) -> bool:
+        """Handle some news, waiting at most this long for it. Return whether more is already waiting."""
+
+    def tidy(self, now_ns: int, more_to_send: bool) -> int:
+        """Enforce the time limits; called every few tens of milliseconds. Return the open requests' chunk count."""
+
+    def close(self) -> None:
+        """Land what is in flight as CANCELLED."""
