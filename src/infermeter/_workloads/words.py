@@ -1,0 +1,60 @@
+"""Synthetic text of a known length in tokens, made without a tokenizer and fast enough for the sending loop."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+# Each is one token, with or without a space before it, for GPT-2, SmolLM2, T5, BERT, XLM-R and Whisper.
+COMMON_WORDS = """
+    that with from have this will they more your like them year some when than over also part time what just into
+    work only play back most know even make then look very does down call well such long show good made last used
+    game here take hand high help find read real fact both head life pass turn best open post come week form mark
+    hard test rest full care case less list home left main keep plan camp name four free book away days talk view
+    word cost give kind line grow ever hour deal side hold city once done seen fund went love sent five land face
+    area mind food half else type live self room fall step stop wind mass pack foot text code page port rate walk
+    site risk size soon host role ball film card cell sold soft held late deep base link user ways felt road gets
+    fast wide slow path date draw town bank cast wall term ones door club paid load note star song cool laws sell
+    feed gone rock rule mill park kids wait ship band skin blue hair drop rank beat born core kick roll wood flow
+    rich plus rent edge lock wear warm fish pool fill shop sole rain cart bull zone ride zero root bear hall mail
+    icon tech west hole tone rose auto chat pace boat gate bell loop meal bone lift font mile clip math stem coin
+    arts rice bags corn pipe yard pose hill folk verb pole vine bolt lime
+""".split()  # noqa: SIM905
+
+Piece = tuple[int, int]  # an id that decides the text, and a length in tokens
+
+
+def derive(seed: int, name: str) -> int:
+    """An unrelated number for each seed and name; the ids of one kind of piece count up from it."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7]) + 2**56
+
+
+class Writer:
+    """Turns pieces into text. The same id gives the same words, and a shorter piece is the start of a longer one.
+
+    `words` are ASCII, equally long and carry their own space, so that a text is a few strided copies.
+    `openers` stand first, where a template may trim a space.
+    """
+
+    def __init__(self, words: Sequence[str], openers: Sequence[str], tokens_per_word: float = 1.0) -> None:
+        table = [words[code % len(words)].encode() for code in range(256)]
+        self._letters = [bytes(column) for column in zip(*table, strict=True)]
+        self._openers, self._tokens_per_word = openers, tokens_per_word
+
+    def text(self, pieces: Iterable[Piece]) -> str:
+        parts, tokens, words = [], 0, 0
+        for number, size in pieces:
+            tokens += size
+            count = max(round(tokens / self._tokens_per_word), 1) - words
+            words += count
+            # The first two words spell the id, so that neighbouring ids differ at once and not just probably.
+            name = (number % 2**64).to_bytes(8, "little")
+            parts.append((name[:2] + hashlib.shake_128(name).digest(count))[:count])
+        return self.spell(b"".join(parts))
+
+    def spell(self, codes: bytes) -> str:
+        """One word for each byte."""
+        width = len(self._letters)
+        text = bytearray(len(codes) * width)
+        for place, letters in enumerate(self._letters):
+            text[place::width] = codes.translate(letters)
+        text[:width] = self._openers[codes[0] % len(self._openers)].encode()
+        return text.decode()
