@@ -1,0 +1,124 @@
+"""Makes one sweep of many runs, without passing different systems or workloads off as one."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from msgspec import structs
+
+from infermeter._model import secrets
+from infermeter._model.errors import InputError
+from infermeter._model.note import Note
+from infermeter._model.result import Point, Result
+from infermeter._model.study import Study
+from infermeter._store.imports.run import Run
+
+_SAME_LENGTH = 1.3  # mean lengths within this factor may be draws from one workload
+_MAX_NOTES = 20
+
+
+def merge(runs: list[Run], provenance: list[dict[str, Any]]) -> Result:
+    if len(kinds := sorted({run.kind for run in runs})) > 1:
+        raise InputError(
+            f"The files hold {' and '.join(kinds)} figures, which are never mixed. Import each kind apart."
+        )
+    notes = list(dict.fromkeys(note for run in runs for note in run.notes))[:_MAX_NOTES]
+    points = _with_lengths_apart([run.point for run in runs])
+    settings = [secrets.public_json(run.settings) for run in runs]
+    for key in _varying(settings):
+        points = _with_config(points, key, settings)
+    labels = [secrets.public_json(run.labels) for run in runs]
+    for key in sorted(_varying(labels), key=lambda key: len(_values(labels, key))):
+        if _clashes(labelled := _with_config(points, key, labels)) < _clashes(points):
+            points = labelled
+        elif len(_values(labels, key)) < len(runs) and not any(key in point.config for point in points):
+            message = f"The runs differ in {key!r}, yet no two share a load, so they were taken as one sweep."
+            notes.append(Note("labels_differ", f"{message} If they are of different systems, import them apart."))
+    points, repeated = _numbered(points)
+    if repeated:
+        message = (
+            f"Several runs have the same load ({repeated}) and nothing else to tell them apart, so each is a point"
+        )
+        notes.append(Note("same_load", f"{message}, numbered in config.run. If they are repeats, add --as-repeats."))
+    if any(point.load.level is None for point in points):
+        message = "A file does not state its load, so its point has no level and cannot be compared or fitted."
+        notes.append(Note("no_level", f"{message} Import the tool's JSON summary of one level, if there is one."))
+
+    shared = {
+        key: value for key, value in settings[0].items() if value is not None and len(_values(settings, key)) == 1
+    }
+    target = {"model": shared.pop("model", None), "settings": shared}
+    order: dict[str, int] = {}
+    points.sort(key=lambda point: (order.setdefault(_series(point), len(order)), point.load.level or 0))
+    return Result(
+        kind=runs[0].kind,
+        job="import",
+        complete=all(run.point.complete for run in runs if not run.study),
+        target={key: value for key, value in target.items() if value},
+        provenance=secrets.public_json(provenance),
+        warnings=notes,
+        points=points,
+        study=_study(runs),
+    )
+
+
+def _study(runs: list[Run]) -> Study | None:
+    studies = [run.study for run in runs if run.study]
+    if any(study != studies[0] for study in studies):
+        raise InputError("The studies rank by different figures. Import each apart.")
+    return studies[0] if studies else None
+
+
+def _values(facts: list[dict[str, Any]], key: str) -> set[str]:
+    return {repr(each[key]) for each in facts if each.get(key) is not None}
+
+
+def _varying(facts: list[dict[str, Any]]) -> list[str]:
+    return [key for key in dict.fromkeys(key for each in facts for key in each) if len(_values(facts, key)) > 1]
+
+
+def _with_config(points: list[Point], key: str, facts: list[dict[str, Any]]) -> list[Point]:
+    return [
+        point if each.get(key) is None else structs.replace(point, config=point.config | {key: each[key]})
+        for point, each in zip(points, facts, strict=True)
+    ]
+
+
+def _series(point: Point) -> str:
+    return json.dumps([point.cohort, point.config, point.workload, point.load.shape], sort_keys=True)
+
+
+def _clashes(points: list[Point]) -> int:
+    return len(points) - len({(_series(point), point.load) for point in points})
+
+
+def _numbered(points: list[Point]) -> tuple[list[Point], str | None]:
+    """From the second run at a load on, with its number. Also the first such load."""
+    seen: Counter[object] = Counter()
+    numbered, repeated = [], None
+    for point in points:
+        seen[key := (_series(point), point.load)] += 1
+        if seen[key] > 1:
+            point, repeated = structs.replace(point, config=point.config | {"run": seen[key]}), repeated or point.load
+        numbered.append(point)
+    return numbered, str(repeated) if repeated else None
+
+
+def _with_lengths_apart(points: list[Point]) -> list[Point]:
+    """Where files do not say what was asked for, their mean lengths still show different workloads."""
+    unstated = [point for point in points if not point.workload]
+    typical = [
+        _typical([point.figure(f"{side}_tokens.mean") or 0 for point in unstated]) for side in ("input", "output")
+    ]
+    if len(set(pairs := list(zip(*typical, strict=True)))) < 2:
+        return points
+    labels = ({"lengths": f"about {first:,.0f} in, {second:,.0f} out"} if first else {} for first, second in pairs)
+    return [point if point.workload else structs.replace(point, workload=next(labels)) for point in points]
+
+
+def _typical(means: list[float]) -> list[float]:
+    """For each mean, the lowest of those near it."""
+    lowest, floor = {}, 0.0
+    for mean in sorted(means):
+        lowest[mean] = floor = mean if mean > floor * _SAME_LENGTH else floor
+    return [lowest[mean] for mean in means]

@@ -1,0 +1,165 @@
+"""A typed-in table: one load column, the lengths, and figures under their own keys. Our CSV export is one too."""
+
+import difflib
+import re
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infermeter._io.table import Row, Table, column_name, open_table
+from infermeter._model.errors import InputError
+from infermeter._model.figures import DISTRIBUTIONS, STATISTICS, TOTALS
+from infermeter._model.load import MAX_LEVEL, Shape
+from infermeter._model.note import Note
+from infermeter._model.record import DEFAULT_COHORT
+from infermeter._model.result import Counts, Point
+from infermeter._model.telemetry import SERVER_FIGURES
+from infermeter._store.imports.run import MAX_RUNS, Run, as_number, kind_of, lengths, load, whole
+
+SHAPES: tuple[Shape, ...] = ("concurrency", "rate", "burst", "clients", "trace")
+LENGTHS = ("input_tokens", "output_tokens")
+COLUMNS = (*SHAPES[:3], *LENGTHS, "requests", "output_tps", "ttft_ms", "tpot_ms", "e2e_ms")
+_COUNTS = ("requests", "ok", "failed", "cancelled")
+_SETTINGS = ("model", "engine", "gpu")
+_TEXTS = ("kind", "cohort", "valid", "complete", "arrival", *_SETTINGS)
+_NUMBERS = (*SHAPES, *LENGTHS, *_COUNTS, "client_rate", "max_in_flight")
+_DERIVED = re.compile(r"(slo|spread|errors|workload)\..+|warnings|pareto|repeats|sent")  # our export writes these
+_NOT_STATED = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none", "?")
+_FIGURES = {column_name(key): (key, 1) for key in DISTRIBUTIONS | TOTALS}
+_FIGURES |= {column_name(key[:-2] + "s"): (key, 1000) for key in DISTRIBUTIONS if key.endswith("_ms")}
+
+
+class _Column(NamedTuple):
+    part: str  # text, number, metrics, server, config or label
+    name: str
+    statistic: str | None = None
+    scale: float = 1
+
+
+def read(path: Path) -> list[Run]:
+    with open_table(path, (*COLUMNS, *SHAPES[3:])) as table:
+        columns = {place: found for place, cell in enumerate(table.header) if (found := _column(table, cell))}
+        _check_header(table, list(columns.values()))
+        rows = (row for row in table if not _is_remark(table, row))
+        runs = [_run(table, row, columns) for row in islice(rows, MAX_RUNS + 1)]
+    if not runs:
+        raise InputError(f"{path} has a header but no rows of figures.")
+    return runs
+
+
+def _column(table: Table, cell: str) -> _Column | None:
+    if not cell or _DERIVED.fullmatch(cell.lower()):
+        return None
+    part, _, rest = cell.partition(".")
+    if part.lower() == "config" and rest:
+        return _Column("config", rest)
+    if part.lower() == "server" and rest.lower() in SERVER_FIGURES:
+        return _Column("server", rest.lower())
+    name, _, statistic = re.sub(r"[()\[\]]", "", column_name(cell)).partition(".")
+    for known in (*_TEXTS, *_NUMBERS):
+        if (name, statistic) == (column_name(known), ""):
+            return _Column("text" if known in _TEXTS else "number", known)
+    statistic = {"median": "p50", "avg": "mean"}.get(statistic, statistic)
+    key, scale = _FIGURES.get(name, ("", 1))
+    if key in TOTALS and not statistic:
+        return _Column("metrics", key)
+    if key in DISTRIBUTIONS and (statistic in ("", "n", *STATISTICS) or re.fullmatch(r"p\d\d?(\.\d+)?", statistic)):
+        return _Column("metrics", key, statistic or "mean", 1 if statistic == "n" else scale)
+    choices = [*COLUMNS, *(f"{key}.{statistic}" for key in COLUMNS[-3:] for statistic in STATISTICS)]
+    latency = re.search(r"ttft|tpot|e2e|itl(?![a-z])", cell.lower())
+    if nearest := difflib.get_close_matches(cell.lower(), choices, n=1, cutoff=0 if latency or key else 0.8):
+        raise InputError(
+            f"{table.path}, line {table.header_line}: unknown column {cell!r}. Did you mean {nearest[0]!r}? "
+            "A latency column names its unit, and any statistic after a dot: ttft_ms, ttft_s, ttft_ms.p95."
+        )
+    return _Column("label", cell)
+
+
+def _check_header(table: Table, columns: list[_Column]) -> None:
+    place, names = f"{table.path}, line {table.header_line}", [column[:3] for column in columns]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"{place}: two columns give {'.'.join(filter(None, twice[1:]))}. Keep one.")
+    numbers = {column.name for column in columns if column.part == "number"}
+    missing = [] if numbers.intersection(SHAPES) else ["a load column (concurrency, rate or burst)"]
+    missing += [name for name in LENGTHS if name not in numbers]
+    if not any(column.part == "metrics" for column in columns):
+        missing.append("a figure (output_tps, ttft_ms, tpot_ms or e2e_ms)")
+    if missing:
+        raise InputError(f"{place}: this looks like a typed-in table, but it lacks {' and '.join(missing)}.")
+
+
+def _is_remark(table: Table, row: Row) -> bool:
+    """A footnote, or the header again where two tables were pasted together."""
+    cells = [cell.strip() for cell in row[1] if cell.strip()]
+    return cells == list(filter(None, table.header)) or (len(cells) == 1 and not cells[0][0].isdigit())
+
+
+def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
+    parts: dict[str, dict[str, Any]] = {part: {} for part in ("text", "number", "metrics", "server", "config", "label")}
+    for place, column in columns.items():
+        if (cell := row[1][place].strip()).lower() in _NOT_STATED:
+            continue
+        if column.part in ("text", "config", "label"):
+            parts[column.part][column.name] = _typed(cell) if column.part == "config" else cell
+        elif column.statistic:
+            parts["metrics"].setdefault(column.name, {})[column.statistic] = _number(table, row, place, column)
+        else:
+            parts[column.part][column.name] = _number(table, row, place, column)
+    texts, numbers, metrics = parts["text"], parts["number"], parts["metrics"]
+    shapes = [shape for shape in SHAPES if shape in numbers]
+    if len(shapes) != 1:
+        stated = f"both {' and '.join(shapes)}" if shapes else "no load"
+        raise InputError(f"{table.path}, line {row[0]} gives {stated}. Give one of concurrency, rate or burst.")
+    for name in LENGTHS:
+        if name in numbers:
+            metrics.setdefault(name, {"mean": numbers[name]})
+    details = {name: numbers[name] for name in ("client_rate", "max_in_flight") if name in numbers}
+    point = Point(
+        load=load(shapes[0], numbers[shapes[0]], arrival=texts.get("arrival"), **details),
+        cohort=texts.get("cohort", DEFAULT_COHORT),
+        config=parts["config"],
+        workload=lengths(*map(numbers.get, LENGTHS)),
+        requests=_counts(numbers),
+        metrics=metrics,
+        server=parts["server"],
+        valid={"true": True, "false": False}.get(texts.get("valid", "").lower()),
+        complete=texts.get("complete", "").lower() != "false",
+    )
+    settings = {name: texts[name] for name in _SETTINGS if name in texts}
+    notes = _contradiction(point, f"{table.path.name}, line {row[0]}")
+    return Run(point=point, kind=kind_of(texts.get("kind")), settings=settings, labels=parts["label"], notes=notes)
+
+
+def _number(table: Table, row: Row, place: int, column: _Column) -> float:
+    counted = column.name in ("concurrency", "burst", "clients", "max_in_flight", *_COUNTS) or column.statistic == "n"
+    if column.part == "number" and column.name in LENGTHS:
+        counted = bool(re.fullmatch(r"\d{1,3},\d{3}", row[1][place].strip()))  # 1,024 tokens, though a mean may be 9.5
+    value = table.number(row, place, whole=counted)
+    if value < 0:
+        raise table.error(row, place, "is negative")
+    if column.name in SHAPES and not 0 < value <= MAX_LEVEL:
+        raise table.error(row, place, f"is not a level: give one above 0, up to {MAX_LEVEL:,}")
+    return whole(as_number(value * column.scale, column.name) or 0)
+
+
+def _counts(numbers: dict[str, Any]) -> Counts:
+    """With no word on failures, a table's requests are those behind its figures."""
+    planned, failed, cancelled = (numbers.get(name) for name in ("requests", "failed", "cancelled"))
+    ok = numbers.get("ok", None if planned is None else max(0, planned - (failed or 0) - (cancelled or 0)))
+    return Counts(planned=planned, sent=planned, ok=ok, failed=failed, cancelled=cancelled)
+
+
+def _typed(cell: str) -> Any:
+    if re.fullmatch(r"-?\d{1,15}(\.\d+)?", cell):
+        return float(cell) if "." in cell else int(cell)
+    return {"true": True, "false": False}.get(cell.lower(), cell)
+
+
+def _contradiction(point: Point, place: str) -> list[Note]:
+    """Seconds typed into a column of milliseconds show as parts that do not add up."""
+    ttft, tpot, e2e, tokens = (point.figure(f"{key}.mean") for key in ("ttft_ms", "tpot_ms", "e2e_ms", "output_tokens"))
+    parts = (ttft or 0) + (tpot or 0) * ((tokens or 1) - 1)
+    if not e2e or (parts < 2 * e2e and (parts > e2e / 2 or not (ttft and tpot and tokens))):
+        return []
+    message = f"{place}: e2e_ms is {e2e:,g}, but ttft_ms + tpot_ms × (output_tokens − 1) is {parts:,g}."
+    return [Note("figures_disagree", f"{message} Check the units and the output length.")]
