@@ -46,6 +46,7 @@ class Crew:
         raise_open_files()
         self._remote = remote
         self._links: list[Link] = []
+        self._working: list[Link] = []
         self._inbox: SimpleQueue[tuple[int, Report | Lost]] = SimpleQueue()
         self._pipe = os.pipe() if os.name == "posix" and not remote else None
         if self._pipe:
@@ -70,12 +71,20 @@ class Crew:
         for fd in self._pipe or ():
             os.close(fd)
 
-    def drive(self, job: Job, workers: int, watcher: Watcher) -> Outcome:
+    def prepare(self, job: Job, workers: int) -> None:
+        """Return once every worker has its connections open and its first requests built."""
         self.hire(workers)
-        links = self._links[:workers]
+        self._working = self._links[:workers]
         try:
-            self._prepare(job, links)
-            outcome = _Gathering(links, self._inbox, watcher).run()
+            self._hand_out(job, self._working)
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def drive(self, watcher: Watcher) -> Outcome:
+        """Run the prepared job."""
+        try:
+            outcome = _Gathering(self._working, self._inbox, watcher).run()
         except BaseException:
             self.dismiss()
             raise
@@ -83,7 +92,7 @@ class Crew:
             self.dismiss()
         return outcome
 
-    def _prepare(self, job: Job, links: list[Link]) -> None:
+    def _hand_out(self, job: Job, links: list[Link]) -> None:
         cap = job.spec.load.max_in_flight
         if self._pipe and cap and cap <= MAX_SLOTS and len(links) > 1:
             SharedSlots(*self._pipe).reset(cap)

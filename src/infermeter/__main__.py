@@ -1,0 +1,3 @@
+from infermeter._cli.main import main
+
+main()

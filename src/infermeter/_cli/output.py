@@ -1,0 +1,64 @@
+"""How a command shows its result, and the exit status that follows from it."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated
+
+from infermeter._cli.groups import group
+from infermeter._model.flags import FolderFlags
+from infermeter._model.progress import Listener
+
+if TYPE_CHECKING:
+    from infermeter._model.result import Result
+    from infermeter._store.folder import ResultFolder
+
+DONE, NOT_MEASURED, GATE_FAILED, NOT_JUDGED, INTERRUPTED = 0, 1, 3, 4, 130
+
+
+class OutputFlags(FolderFlags, total=False):
+    json: bool
+    """Print the result document on stdout, and nothing else there."""
+
+
+OutputGroup = Annotated[OutputFlags | None, group("Output")]
+
+
+def listening() -> AbstractContextManager[Listener]:
+    from infermeter._report.live import TerminalListener
+
+    return TerminalListener()
+
+
+def present(result: "Result", folder: "ResultFolder", *, json: bool = False) -> int:
+    from infermeter._report.html import write_html
+    from infermeter._report.terminal import show, show_warnings
+    from infermeter._store.folder import to_json
+
+    try:
+        write_html([result], folder.path / "report.html")
+    except OSError as error:
+        print(f"The HTML report could not be written: {error.strerror}.", file=sys.stderr)
+    if json:
+        sys.stdout.buffer.write(to_json(result.to_dict()))
+    else:
+        show(result)
+    sys.stdout.flush()
+    show_warnings(result)
+    print(f"Saved in {folder.path}", file=sys.stderr)
+    return exit_status(result)
+
+
+def exit_status(result: "Result") -> int:
+    codes = {note.code for note in result.warnings}
+    if "interrupted" in codes:
+        return INTERRUPTED
+    if result.job == "import":
+        return DONE
+    if codes & {"aborted", "not_saved"} or (result.points and all(point.requests.ok == 0 for point in result.points)):
+        return NOT_MEASURED
+    verdicts = [point.slo.met for point in result.points if point.slo]
+    if result.capacity:
+        return DONE if result.capacity.level is not None else GATE_FAILED if False in verdicts else NOT_JUDGED
+    if result.study:
+        return DONE if not verdicts or True in verdicts else NOT_JUDGED if None in verdicts else GATE_FAILED
+    return GATE_FAILED if False in verdicts else NOT_JUDGED if None in verdicts else DONE

@@ -1,0 +1,36 @@
+"""The flags of `run`, which are also the keyword arguments of the Python API."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from infermeter._model.load import ExtentFlags, LoadFlags
+from infermeter._model.slo import JudgingFlags
+from infermeter._model.target import TargetFlags
+from infermeter._model.telemetry import TelemetryFlags
+from infermeter._model.workload import WorkloadFlags
+
+
+class ClientFlags(TypedDict, total=False):
+    seed: int
+    """Replays a run's prompts and arrivals. Default: a new one, which the result records."""
+    workers: str | int
+    """Processes that send the load. Default: as many as it needs."""
+
+
+class FolderFlags(TypedDict, total=False):
+    out: Path
+    """The result folder. Default: a new one under results/."""
+
+
+class RunFlags(
+    TargetFlags,
+    LoadFlags,
+    ExtentFlags,
+    WorkloadFlags,
+    JudgingFlags,
+    TelemetryFlags,
+    ClientFlags,
+    FolderFlags,
+    total=False,
+):
+    pass

@@ -1,0 +1,215 @@
+"""Before the load: is the server there, which model does it serve, and which request fields does it honour?"""
+
+import time
+from typing import Any
+
+from msgspec import structs
+
+from infermeter._model.errors import MeasurementError
+from infermeter._model.note import Note
+from infermeter._model.progress import Listener
+from infermeter._model.request import Request
+from infermeter._model.secrets import public_url
+from infermeter._model.target import ROUTES, Dialect, Target
+from infermeter._studies.trial import Answer, Caller
+
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
+_LONG = Request(prompt="Count from 1 to 200, with commas between: 1, 2, 3,", output_tokens=16)
+_SHORT = Request(prompt="Answer with one word, yes or no: is water wet?", output_tokens=32)
+_TRIES = 3
+_REFUSED = (400, 422)
+
+
+class Probe:
+    """After `run`, `target` has its model and dialect, and `fields` says how the server treated each field."""
+
+    def __init__(self, target: Target, listener: Listener) -> None:
+        self.target, self._listener = target, listener
+        self.callers = [Caller(target, endpoint) for endpoint in target.endpoints]
+        self.fields: dict[str, str] = {}  # honoured, accepted (effect unknown), ignored or refused
+        self.context_tokens: int | None = None
+        self.warnings: list[Note] = []
+        self.answers = target.probe  # false once the server has shown that it only fails
+        self._listed: list[str] = []
+
+    def close(self) -> None:
+        for caller in self.callers:
+            caller.close()
+
+    def run(self) -> None:
+        if self.target.wait_ready_s:
+            self._wait_ready()
+        if self.target.probe or not self.target.models:
+            self._find_model()
+        if self.target.probe and self.target.api in ("chat", "completions"):
+            self._find_dialect()
+
+    def check(self, request: Request) -> None:
+        """One plain trial, for an API that has no fields to choose."""
+        if self.answers and not self.fields:
+            self._require(self._ask(self.target.dialect, request))
+
+    def count(self, request: Request) -> int | None:
+        """The server's own count of a request's input tokens."""
+        if not self.answers:
+            return None
+        answer = self._ask(self.target.dialect, structs.replace(request, output_tokens=1))
+        return answer.record.input_tokens if answer.record and answer.record.input_source == "server" else None
+
+    def _models_page(self, caller: Caller) -> Answer:
+        return caller.fetch(caller.endpoint.path.removesuffix(ROUTES[self.target.api].removeprefix("/v1")) + "/models")
+
+    def _wait_ready(self) -> None:
+        deadline = time.monotonic() + self.target.wait_ready_s
+        for caller in self.callers:
+            for attempt in range(2**31):
+                try:
+                    if (answer := self._models_page(caller)).status not in (500, 502, 503, 504):
+                        break
+                    cause = f"HTTP {answer.status}: {answer.message}"
+                except MeasurementError as error:
+                    cause = str(error).partition(" Check the URL")[0]
+                if time.monotonic() > deadline:
+                    raise MeasurementError(f"Not ready within --wait-ready {self.target.wait_ready_s:g}s. {cause}")
+                if not attempt:
+                    self._listener.say(f"Waiting for {caller.endpoint.authority} to be ready")
+                time.sleep(0.2)
+
+    def _find_model(self) -> None:
+        answer = self._models_page(self.callers[0])
+        page = answer.document.get("data") if isinstance(answer.document, dict) else answer.document
+        entries = (
+            [entry for entry in page if isinstance(entry, dict) and "id" in entry] if isinstance(page, list) else []
+        )
+        self._listed = [str(entry["id"]) for entry in entries]
+        if not self.target.models:
+            if not entries:
+                said = f"HTTP {answer.status}: {answer.message}" if answer.message else "it lists none"
+                advice = self._advice(answer) if answer.status != 404 and answer.status >= 300 else "Check the URL."
+                raise MeasurementError(f"Could not learn the server's model ({said}). {advice} --model names it.")
+            self.target = structs.replace(self.target, models=(self._listed[0],))
+            if len(entries) > 1:
+                self._listener.say(f"The server lists {len(entries)} models; using {self._listed[0]} (see --model)")
+        limits = [_context_tokens(entry) for entry in entries if entry["id"] in self.target.models]
+        self.context_tokens = min(filter(None, limits), default=None)
+
+    def _find_dialect(self) -> None:
+        dialect = Dialect(length_fields=(), ignore_eos=False, stream_options=False)
+        answers = {}
+        for field in _LENGTH_FIELDS:
+            answers[field] = answer = self._ask(structs.replace(dialect, length_fields=(field,)), _LONG)
+            if answer.status < 500 and answer.status not in (*_REFUSED, 429):
+                self._require(answer)
+            self.fields[field] = _length_verdict(answer)
+        best = min(_LENGTH_FIELDS, key=lambda f: ["honoured", "accepted", "ignored", "refused"].index(self.fields[f]))
+        if self.fields[best] == "refused":
+            self._require(answers[best])
+        if not self.answers:
+            self.fields = {}
+            return
+        dialect = structs.replace(dialect, length_fields=(best,))
+        if self.target.stream:
+            answer = self._ask(structs.replace(dialect, stream_options=True), _LONG)
+            counted = bool(answer.record and answer.record.output_source == "server" and answer.record.output_tokens)
+            self.fields["stream_options"] = _verdict(answer, counted)
+            dialect = structs.replace(dialect, stream_options=_worked(answer))
+        # Without a working limit, ignore_eos would make every reply run to the end of the context.
+        if self.fields[best] != "ignored":
+            answer = self._ask(structs.replace(dialect, ignore_eos=True), _SHORT)
+            self.fields["ignore_eos"] = _verdict(answer, _reached_limit(answer, _SHORT))
+            dialect = structs.replace(dialect, ignore_eos=_worked(answer))
+        self.target = structs.replace(self.target, dialect=dialect)
+        self._check_the_rest()
+
+    def _check_the_rest(self) -> None:
+        """Every further model and server must answer too."""
+        for model in self.target.models[1:]:
+            self._require(self._ask(self.target.dialect, _LONG, model=model))
+        for caller in self.callers[1:]:
+            self._require(self._ask(self.target.dialect, _LONG, caller=caller), caller)
+        if self._listed and (unlisted := [model for model in self.target.models if model not in self._listed]):
+            message = f"The server answers to {unlisted[0]!r} but lists {self._listing}, so it may ignore --model."
+            self.warnings.append(Note("model_not_listed", message))
+
+    def _ask(
+        self, dialect: Dialect, request: Request, model: str | None = None, caller: Caller | None = None
+    ) -> Answer:
+        target, caller = structs.replace(self.target, dialect=dialect), caller or self.callers[0]
+        for attempt in range(1, _TRIES + 1):
+            answer = caller.ask(target, request, model or target.models[0])
+            if not _passing_fault(answer) or attempt == _TRIES:
+                break
+            self._listener.say(f"A trial request failed ({_describe(answer)}); trying again")
+            time.sleep(0.2)
+        return answer
+
+    def _require(self, answer: Answer, caller: Caller | None = None) -> None:
+        """A refusal stops the job. A server that merely fails is measured all the same, since that is a result."""
+        if _worked(answer):
+            return
+        if _passing_fault(answer):
+            self.answers = False
+            message = f"The trial requests failed ({_describe(answer)}), so request fields and lengths are guesses."
+            self.warnings.append(Note("probe_failed", message))
+            return
+        endpoint = (caller or self.callers[0]).endpoint
+        url = public_url(endpoint.url(endpoint.path))
+        raise MeasurementError(f"{url} refused a trial request with {_describe(answer)}\n{self._advice(answer)}")
+
+    @property
+    def _listing(self) -> str:
+        return ", ".join(self._listed[:8]) + (" and more" if len(self._listed) > 8 else "")
+
+    def _advice(self, answer: Answer) -> str:
+        said = answer.message.lower()
+        if answer.status in (401, 403):
+            return "Give a valid key with --api-key (or the API's usual variable), or another scheme with --header."
+        if answer.status == 407:
+            return "Give the proxy's login in --proxy, or go direct with --proxy none."
+        if answer.status == 503:
+            return "If the server is still loading, add --wait-ready 5m."
+        if "chat template" in said or "chat_template" in said:
+            return "A base model has no chat template: use --api completions."
+        if "model" in said or (self._listed and not set(self.target.models) <= set(self._listed)):
+            return "Check --model." + (f" The server lists {self._listing}." if self._listed else "")
+        if answer.status in _REFUSED:
+            return "--extra-body sets a field, or removes it with null; --no-stream asks for whole replies."
+        return "Check the URL and --api."
+
+
+def _context_tokens(entry: dict[str, Any]) -> int | None:
+    meta = entry.get("meta")
+    limit = entry.get("max_model_len") or entry.get("context_length") or (isinstance(meta, dict) and meta.get("n_ctx"))
+    return limit if type(limit) is int else None
+
+
+def _worked(answer: Answer) -> bool:
+    """A reasoning model may spend a trial's few tokens with nothing to show."""
+    return answer.status < 300 and answer.error in (None, "no_output")
+
+
+def _passing_fault(answer: Answer) -> bool:
+    return answer.status >= 500 or answer.status == 429 or answer.error not in (None, "no_output", "not_an_api")
+
+
+def _describe(answer: Answer) -> str:
+    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message}"
+
+
+def _verdict(answer: Answer, effective: bool) -> str:
+    return "refused" if not _worked(answer) else "honoured" if effective else "ignored"
+
+
+def _reached_limit(answer: Answer, request: Request) -> bool:
+    record = answer.record
+    return bool(record and (record.finish_reason == "length" or record.output_tokens == request.output_tokens))
+
+
+def _length_verdict(answer: Answer) -> str:
+    if not (_worked(answer) and answer.record):
+        return "refused"
+    # Without usage the count is an estimate, so only a reply far too long shows that the field was ignored.
+    slack = 1.1 if answer.record.output_source != "characters" else 3
+    if (answer.record.output_tokens or 0) > slack * (_LONG.output_tokens or 0):
+        return "ignored"
+    return "honoured" if _reached_limit(answer, _LONG) else "accepted"

@@ -1,0 +1,123 @@
+"""Single requests before the load, sent with httpx and read by the same readers as the load's."""
+
+import time
+from typing import Any, NamedTuple
+
+import httpx
+
+from infermeter._io.http import connection_advice, http_client
+from infermeter._model.errors import MeasurementError
+from infermeter._model.record import Record
+from infermeter._model.request import Request
+from infermeter._model.secrets import scrub
+from infermeter._model.target import Endpoint, Target
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.apis import APIS
+from infermeter._protocols.json_body import decoder, error_text
+
+LONGEST_S = 120.0
+_MAX_PAGE_BYTES = 16 << 20
+_decode_any = decoder(object)
+
+
+class Answer(NamedTuple):
+    status: int
+    message: str = ""  # the server's own words, or what was wrong with its reply
+    error: str | None = None  # the class of a fault in a reply whose status was good
+    record: Record | None = None
+    document: Any = None
+
+
+class Caller:
+    """Counts the tokens that it spends. Not reaching the server at all is a MeasurementError."""
+
+    def __init__(self, target: Target, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.input_tokens = self.output_tokens = 0
+        self.simulated = False
+        self._limit_s = min(LONGEST_S, target.timeout_s)
+        self._client = http_client(
+            timeout_s=min(self._limit_s, target.idle_timeout_s),
+            headers=httpx.Headers({"Accept-Encoding": "identity", "User-Agent": "infermeter"}),
+            proxy=endpoint.proxy,
+            ca_pem=target.ca_pem,
+            insecure=target.insecure,
+        )
+        self._client.headers.update(target.headers)
+        self._client.timeout = httpx.Timeout(self._client.timeout.read, connect=target.connect_timeout_s)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def fetch(self, path: str, method: str = "GET") -> Answer:
+        """A JSON page; its `document` is None if it is anything else."""
+        deadline = time.monotonic() + self._limit_s
+        try:
+            with self._client.stream(method, self.endpoint.url(path)) as reply:
+                body = _body(reply, deadline)
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+        if not reply.is_success:
+            return _refusal(reply, body)
+        try:
+            return Answer(reply.status_code, document=_decode_any(body))
+        except ReplyError as error:
+            return Answer(reply.status_code, scrub(str(error))[:300], error.kind)
+
+    def ask(self, target: Target, request: Request, model: str) -> Answer:
+        """A reply that runs far past its asked length is cut off."""
+        call, api = Call(target, request, model), APIS[target.api]
+        encoded, deadline = api.encode(call), time.monotonic() + self._limit_s
+        headers = httpx.Headers({"Content-Type": encoded.content_type, **dict(encoded.headers)})
+        headers.update(target.headers)
+        url = self.endpoint.url(encoded.path or self.endpoint.path)
+        record, reader, fault = Record(index=-1, status="ok", sent_us=0, end_us=0), None, None
+        try:
+            with self._client.stream("POST", url, content=encoded.body, headers=headers) as reply:
+                self.simulated |= "x-infermeter-simulated" in reply.headers
+                if not reply.is_success:
+                    return _refusal(reply, _body(reply, deadline))
+                if "text/html" in reply.headers.get("content-type", ""):
+                    return Answer(reply.status_code, "The answer is a web page.", "not_an_api")
+                reader = api.reader(call, dict(reply.headers))
+                for piece in reply.iter_bytes():
+                    reader.feed(piece, 0)
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("")
+                    if reader.ended or reader.chunks > 3 * (request.output_tokens or 1000) + 16:
+                        break
+                if reader.ended or reader.chunks <= 3 * (request.output_tokens or 1000) + 16:
+                    reader.finish()
+        except ReplyError as error:
+            fault = error
+        except (httpx.RemoteProtocolError, httpx.ReadError, httpx.DecodingError) as error:
+            fault = ReplyError("disconnected", str(error))
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+        if reader:
+            reader.fill(record)
+        self.input_tokens += record.input_tokens or request.input_tokens or 0
+        self.output_tokens += record.output_tokens or 0
+        return Answer(200, scrub(str(fault or ""))[:500], fault.kind if fault else None, record)
+
+    def _unreachable(self, error: httpx.HTTPError) -> MeasurementError:
+        if isinstance(error, httpx.ReadTimeout):
+            return MeasurementError(
+                f"{self.endpoint.authority} accepted a small trial request but did not answer it in time. "
+                "The server may be hung or overloaded; --no-probe with --model goes straight to the load."
+            )
+        return MeasurementError(connection_advice(self.endpoint, error))
+
+
+def _body(reply: httpx.Response, deadline: float) -> bytes:
+    body = bytearray()
+    for piece in reply.iter_bytes():
+        body += piece
+        if len(body) > _MAX_PAGE_BYTES or time.monotonic() > deadline:
+            break
+    return bytes(body)
+
+
+def _refusal(reply: httpx.Response, body: bytes) -> Answer:
+    message = f"Redirected to {reply.headers.get('location')}" if reply.is_redirect else error_text(body)
+    return Answer(reply.status_code, " ".join(scrub(message).split())[:500] or reply.reason_phrase)

@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+# Hundreds of child processes would each compile every module anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+    os.environ.pop(name, None)
+
+
+@dataclass
+class Ran:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def result(self):
+        assert self.stdout, self.stderr
+        return json.loads(self.stdout)
+
+    @property
+    def point(self):
+        (point,) = self.result["points"]
+        return point
+
+    @property
+    def warnings(self):
+        """The messages by code, of the result and its points."""
+        notes = [note for part in (self.result, *self.result.get("points", ())) for note in part["warnings"]]
+        return {note["code"]: note["message"] for note in notes}
+
+
+@dataclass
+class Cli:
+    """Runs the real command in a folder of its own."""
+
+    folder: Path
+
+    def start(self, *words, env=None, **options):
+        command = [sys.executable, "-m", "infermeter", *map(str, words)]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, env=os.environ | (env or {}), text=True, **pipes, **options)
+
+    def wait(self, process):
+        try:
+            stdout, stderr = process.communicate(timeout=240)
+        finally:
+            process.kill()
+        assert "Traceback" not in stderr, stderr
+        return Ran(process.returncode, stdout, stderr)
+
+    def __call__(self, *words, **options):
+        return self.wait(self.start(*words, **options))
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
