@@ -15,6 +15,8 @@ class ClientFlags(TypedDict, total=False):
     """Replays a run's prompts and arrivals. Default: a new one, which the result records."""
     workers: str | int
     """Processes that send the load. Default: as many as it needs."""
+    ray: str
+    """Address of a Ray cluster to send the load from (the ray extra)."""
 
 
 class FolderFlags(TypedDict, total=False):

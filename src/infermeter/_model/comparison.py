@@ -1,0 +1,65 @@
+"""What changed between two results."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from infermeter._model.load import Load
+from infermeter._model.note import Note
+from infermeter._model.record import DEFAULT_COHORT
+from infermeter._model.result import SCHEMA_VERSION, Kind
+
+# `changed` is beyond noise in a figure that has no better way; `unknown` has no interval, or may not be ranked.
+Verdict = Literal["better", "worse", "changed", "within noise", "unknown"]
+
+
+class Side(Struct, frozen=True, kw_only=True):
+    name: str  # its path, or else "base" or "new"
+    kind: Kind
+    created: str | None = None
+    model: str | None = None
+    url: str | None = None
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    key: str  # a dotted key of figures.py, or "errors": the share of requests that failed
+    base: float | None
+    new: float | None
+    change: float | None = None  # 0.1 is +10%; for "errors" it is the difference of the two shares
+    low: float | None = None  # the change's 95% interval
+    high: float | None = None
+    verdict: Verdict = "unknown"
+
+
+class Gate(Struct, frozen=True, kw_only=True):
+    """One --fail-on rule at one point."""
+
+    rule: str
+    passed: bool | None  # None where it cannot be decided
+    message: str
+    repeats_needed: int | None = None  # of each side, to decide it
+
+
+class PointComparison(Struct, frozen=True, kw_only=True):
+    name: str  # such as "concurrency 8", with whatever else tells it from the other points
+    load: Load
+    cohort: str = DEFAULT_COHORT
+    config: dict[str, Any] = {}
+    workload: dict[str, Any] = {}
+    base_repeats: int = 1
+    new_repeats: int = 1
+    changes: list[Change] = []
+    gates: list[Gate] = []
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    base: Side
+    new: Side
+    findings: list[Note] = []  # conclusions in words, the answer first
+    warnings: list[Note] = []
+    points: list[PointComparison] = []
+    only_in_base: list[str] = []  # names of points that found no match
+    only_in_new: list[str] = []
+    rules: list[str] = []  # of --fail-on
+    passed: bool | None = None  # None where points do not match or a gate is undecided; True if nothing speaks against
