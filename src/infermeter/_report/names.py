@@ -1,11 +1,12 @@
 """Tells the points of a result apart by what varies between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from infermeter._model.figures import FIGURES
 from infermeter._model.result import Charts, Point
 from infermeter._report.table import Cell, Column, Mark
-from infermeter._report.wording import DASH, figure, plain, settings
+from infermeter._report.wording import DASH, figure, number, plain, settings
 
 _SHORT = {
     "e2e_ms": "E2E",
@@ -41,6 +42,13 @@ class Names:
             "" if self.shape else point.load.shape,
         ]
         return ", ".join(filter(None, parts))
+
+    def curves(self) -> dict[str, list[Point]]:
+        """The points of each curve, from the lowest load up."""
+        found: dict[str, list[Point]] = {}
+        for point in self._points:
+            found.setdefault(self.curve(point), []).append(point)
+        return {name: sorted(points, key=lambda point: point.load.level or 0) for name, points in found.items()}
 
     def full(self, point: Point) -> str:
         return ", ".join(filter(None, [self.curve(point), str(point.load) if self.shape else level(point)]))
@@ -80,6 +88,14 @@ def label(key: str) -> str:
 def unit(key: str) -> str:
     name = key.partition(".")[0]
     return FIGURES[name].unit if name in FIGURES else ""
+
+
+def with_unit(key: str) -> str:
+    return label(key) if unit(key) in ("", "share") else f"{label(key)}, {unit(key)}"
+
+
+def numbers(metrics: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+    return [number(figure(metrics, key), unit(key)) for key in keys]
 
 
 def column(key: str) -> Column:

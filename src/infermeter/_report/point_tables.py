@@ -51,9 +51,7 @@ def errors_table(points: Sequence[Point]) -> Table:
 def turns_table(point: Point, title: str = "By turn of a conversation") -> Table:
     keys = ["input_tokens.mean", "ttft_ms.p50", "ttft_ms.p95", "tpot_ms.p50", "e2e_ms.p50", "e2e_ms.p95"]
     rows: list[list[Cell]] = [
-        [plain(turn.get("turn")), number(figure(turn, "e2e_ms.n"))]
-        + [number(figure(turn, key), names.unit(key)) for key in keys]
-        for turn in point.turns
+        [plain(turn.get("turn")), number(figure(turn, "e2e_ms.n")), *names.numbers(turn, keys)] for turn in point.turns
     ]
     return Table(title, [Column("Turn"), Column("ok"), *map(names.column, keys)], rows if len(rows) > 1 else [])
 
@@ -67,9 +65,8 @@ def rule_value(rule: RuleVerdict) -> str:
 def _distributions(point: Point) -> Table:
     statistics = [name for name in _STATISTICS if names.present([point], *(f"{key}.{name}" for key in DISTRIBUTIONS))]
     rows: list[list[Cell]] = [
-        [f"{about.label}, {about.unit}" if about.unit else about.label]
-        + [number(figure(point.metrics, f"{key}.{name}"), about.unit) for name in statistics]
-        for key, about in DISTRIBUTIONS.items()
+        [names.with_unit(key), *names.numbers(point.metrics, [f"{key}.{name}" for name in statistics])]
+        for key in DISTRIBUTIONS
         if _worth_a_row(point, key)
     ]
     columns = [Column("", words=True), *map(Column, statistics)]
@@ -124,7 +121,7 @@ def _slo(point: Point) -> Table:
 def _spread(point: Point) -> Table:
     rows: list[list[Cell]] = [
         [
-            f"{names.label(key)}, {names.unit(key)}".rstrip(", "),
+            names.with_unit(key),
             number(figure(point.metrics, key), names.unit(key)),
             span(spread.min, spread.max, names.unit(key)),
             span(spread.low, spread.high, names.unit(key)),

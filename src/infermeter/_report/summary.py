@@ -19,8 +19,16 @@ class Caveat(NamedTuple):
     places: str = ""  # the points that it concerns
 
 
+class Headline(NamedTuple):
+    value: str
+    unit: str
+    label: str
+
+
 def subject(result: Result) -> str:
     """What was measured, in a few words."""
+    if seen := result.observation:
+        return f"{seen.start} to {seen.end}" + ", anonymized" * seen.anonymized
     model, url = result.target.get("model"), result.target.get("url")
     files = [plain(source["file"]) for source in result.provenance if source.get("file")]
     if not model and not url:
@@ -36,10 +44,8 @@ def answers(result: Result) -> list[str]:
         return [f"{count(len(result.replicas), 'replica')} in {count(len(result.pools), 'pool')}."]
     if not result.points:
         return ["No measurement finished."]
-    curves, named = defaultdict(list), Names(result.points)
-    for point in result.points:
-        curves[named.curve(point)].append(point)
-    if len(curves) > 4:
+    named = Names(result.points)
+    if len(curves := named.curves()) > 4:
         return [f"{count(len(result.points), 'point')}, which differ in more than their load."]
     return [_sum_up(points, named) for points in curves.values()]
 
@@ -59,6 +65,31 @@ def verdicts(result: Result) -> list[Mark]:
     if (judged := [point.slo.met for point in points if point.slo]) and not (result.capacity or result.plan):
         marks.append(_slo_mark(judged))
     return marks
+
+
+def headlines(result: Result) -> list[Headline]:
+    """The few figures to remember, where one point stands for the result."""
+    points = result.points
+    if result.study or len(Names(points).curves()) != 1:
+        return []
+    rate = names.throughput(points)
+    if result.capacity:
+        points = [point for point in points if point.load.level == result.capacity.level]
+    if not (points := [point for point in points if names.present([point], rate)]):
+        return []
+    point = _best(points, rate)
+    found = [Headline(number(point.metrics[rate]), names.rate_unit(rate), "Throughput")]
+    if len(result.points) > 1:
+        where = "Capacity" if result.capacity else "Highest throughput at"
+        found.insert(
+            0, Headline(names.level(point), "requests/s" if point.load.shape == "rate" else point.load.shape, where)
+        )
+    for key in (key for name in names.latencies([point]) for key in names.typical([point], name)):
+        found.append(Headline(number(figure(point.metrics, key)), names.unit(key), names.label(key)))
+    if point.requests.failed is not None and point.requests.ok is not None:
+        ended = point.requests.ok + point.requests.failed
+        found.append(Headline(number(point.requests.failed), f"of {ended:,}", "Failed"))
+    return found
 
 
 def caveats(result: Result) -> list[Caveat]:
@@ -99,9 +130,13 @@ def _slo_mark(judged: list[bool | None]) -> Mark:
     return Mark("SLO missed", "bad") if False in judged else Mark("SLO not judged", "warn")
 
 
+def _best(points: list[Point], rate: str) -> Point:
+    return max(points, key=lambda point: (point.valid is not False, figure(point.metrics, rate) or 0))
+
+
 def _sum_up(points: list[Point], named: Names) -> str:
     rate = names.throughput(points)
-    point = max(points, key=lambda point: (point.valid is not False, figure(point.metrics, rate) or 0))
+    point = _best(points, rate)
     place, failed = named.full(point), point.requests.failed or 0
     if point.requests.ok == 0:
         return f"At {place}, no request succeeded" + (f"; {failed:,} failed." if failed else ".")

@@ -9,7 +9,7 @@ from infermeter._report import names
 from infermeter._report.names import Names
 from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value, spread_keys, turns_table
 from infermeter._report.table import Cell, Column, Mark, Table, verdict
-from infermeter._report.wording import DASH, figure, number, span
+from infermeter._report.wording import DASH, number, span
 
 _SERVER_COLUMNS = {
     "peak_running": Column("Running", "peak"),
@@ -66,7 +66,7 @@ def overview(points: Sequence[Point]) -> Table:
         return [
             number(point.requests.ok),
             Mark(number(failed), "bad" if failed else None),
-            *(number(figure(point.metrics, key), names.unit(key)) for key in keys),
+            *names.numbers(point.metrics, keys),
         ]
 
     repeated = any(len(point.repeats) > 1 for point in points)
@@ -124,8 +124,8 @@ def _worst_clients(points: Sequence[Point]) -> Table:
     keys = ["client", "requests", "failed", "e2e_ms.p50", "e2e_ms.p95"]
     columns = [Column("Client"), Column("Requests"), Column("failed"), *map(names.column, keys[3:])]
 
-    def cells(point: Point) -> list[Cell]:
-        return [number(figure(point.worst_client or {}, key), names.unit(key)) for key in keys]
+    def cells(point: Point) -> list[str]:
+        return names.numbers(point.worst_client or {}, keys)
 
     return by_point("The worst client", points, columns, cells, note="Its latency includes its own waits.")
 
@@ -134,8 +134,8 @@ def _work(points: Sequence[Point]) -> Table:
     keys = ["request_rps", "offered_rps", "peak_concurrency", "steady_output_tps", "decode_tps.p50", "itl_ms.p99"]
     keys += ["input_tokens.mean", "output_tokens.mean", "cached_share", "intended_cached_share", "duration_s"]
 
-    def cells(point: Point) -> list[Cell]:
-        return [number(figure(point.metrics, key), names.unit(key)) for key in keys]
+    def cells(point: Point) -> list[str]:
+        return names.numbers(point.metrics, keys)
 
     shared = any(point.metrics.get("intended_cached_share") for point in points)
     return by_point("Rates and lengths", points, list(map(names.column, keys)), cells, brief=shared)

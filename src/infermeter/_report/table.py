@@ -60,3 +60,9 @@ def facts(title: str, pairs: Iterable[tuple[str, Cell]], *, note: str = "", brie
     """Names and values, without the values that are missing."""
     rows: list[list[Cell]] = [[name, value] for name, value in pairs if mark(value).text not in (DASH, "")]
     return Table(title, [Column("", words=True), Column("", words=True)], rows, note=note, brief=brief)
+
+
+def showable(tables: Iterable[Table]) -> list[Table]:
+    """Without the columns and tables that hold nothing."""
+    trimmed = (table.without_empty_columns() for table in tables)
+    return [table for table in trimmed if table.rows and len(table.columns) > table.keys]

@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 
 from infermeter._model.result import Result
+from infermeter._report.observation import observation_tables
 from infermeter._report.point_tables import point_tables
 from infermeter._report.sweep_tables import sweep_tables
-from infermeter._report.table import Table, facts
+from infermeter._report.table import Table, facts, showable
 from infermeter._report.wording import number
 
 
 def tables(result: Result) -> list[Table]:
-    """Those that have something to show."""
-    trimmed = (table.without_empty_columns() for table in _all(result))
-    return [table for table in trimmed if table.rows and len(table.columns) > table.keys]
+    return showable(_all(result))
 
 
 def _all(result: Result) -> Iterator[Table]:
-    if len(result.points) == 1:
+    if result.kind == "observed":
+        yield from observation_tables(result)
+    elif len(result.points) == 1:
         yield from point_tables(result.points[0])
     elif result.points:
         yield from sweep_tables(result.points)

@@ -12,9 +12,12 @@ from infermeter._report.tables import tables
 _PLOTS = {"output_tps": "Output tokens per second", "request_rps": "Requests per second"}
 
 
-def show(result: Result) -> None:
+def show(result: Result, title: str = "") -> None:
     """Print the answer, the verdicts and then the evidence to stdout."""
     screen = Screen(sys.stdout)
+    if title:
+        screen.line()
+        screen.line(screen.text(f"== {title} ==", "bold cyan"))
     for place, answer in enumerate(answers(result)):
         screen.line(screen.text(answer, "" if place else "bold"))
     screen.line()

@@ -1,0 +1,136 @@
+"""One HTML file that needs nothing else."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+from msgspec import structs
+
+from infermeter._model.figures import FIGURES
+from infermeter._model.result import Point, Result
+from infermeter._report import names, summary, svg
+from infermeter._report.chart import Chart, Guide
+from infermeter._report.names import Names
+from infermeter._report.observation import observation_charts, observation_strips, query_table
+from infermeter._report.point_charts import distributions, over_time
+from infermeter._report.point_tables import point_tables
+from infermeter._report.sweep_charts import curves, sweep_charts
+from infermeter._report.table import Table, facts, mark, showable
+from infermeter._report.tables import tables
+from infermeter._report.wording import DASH, KINDS, plain, printable
+
+_POINTS_IN_DETAIL = 16
+_TIME_NOTE = "Seconds since the start. The warm-up comes first; the server's lines cover it, the client's do not."
+
+
+class Section(NamedTuple):
+    title: str
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+    note: str = ""
+    folded: Sequence[tuple[str, list["Section"]]] = ()  # opened by a click
+
+
+def write_html(results: list[Result], path: Path, comparison: Any = None, labels: Sequence[str] = ()) -> None:
+    """`labels` name the results where there are several."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        draw=svg.draw, swatch=svg.swatch, mark=mark, summary=summary, FIGURES=FIGURES, KINDS=KINDS
+    )
+    labels = labels or [f"Result {place}" for place in range(1, len(results) + 1)]
+    page = environment.get_template("page.html").render(
+        results=[(label, result, _filled(_sections(result))) for label, result in zip(labels, results, strict=True)],
+        overlay=_filled(_overlay(results, labels)) if len(results) > 1 else [],
+        definitions=_definitions(results),
+    )
+    path.write_text(page, encoding="utf-8")
+
+
+def _sections(result: Result) -> Iterator[Section]:
+    every, points = tables(result), result.points
+    brief, rest = [table for table in every if table.brief], [table for table in every if not table.brief]
+    if result.kind == "observed":
+        zone = result.observation.timezone if result.observation else "UTC"
+        yield Section("Pools and replicas", list(observation_charts(result)), brief)
+        yield Section("Over time", list(observation_strips(result)), note=f"Times are in {zone}. A break is a gap.")
+        rest += showable([query_table(result.observation)] if result.observation else [])
+    elif len(points) == 1 and result.kind != "predicted":
+        yield Section("Figures", tables=brief)
+        yield from _point_sections(points[0])
+    else:
+        level = result.capacity and result.capacity.level
+        marks = [Guide("x", level, f"capacity {level:,g}")] if level else []
+        yield Section("Curves", list(sweep_charts(curves(result), marks)))
+        yield Section("Figures", tables=brief)
+        yield _details(points)
+    folded = [(table.title, [Section("", tables=[table])]) for table in [*rest, *showable([_setup(result)])]]
+    notes = result.observation.notes if result.observation else []
+    yield Section("More", note=" ".join(notes), folded=folded)
+
+
+def _point_sections(point: Point) -> Iterator[Section]:
+    repeat = " Of the first repeat." * (len(point.repeats) > 1)
+    yield Section("Distributions", list(distributions(point)), note=f"Successful requests only.{repeat}")
+    yield Section("Over time", list(over_time(point)), note=_TIME_NOTE + repeat)
+
+
+def _details(points: Sequence[Point]) -> Section:
+    """Of many points, an even selection, so that the file stays small."""
+    named, chosen, note = Names(points), points if len(points) > 1 else [], ""
+    if len(points) > _POINTS_IN_DETAIL:
+        chosen = [points[round(at * (len(points) - 1) / (_POINTS_IN_DETAIL - 1))] for at in range(_POINTS_IN_DETAIL)]
+        note = f"{_POINTS_IN_DETAIL} of the {len(points):,} points. result.json holds them all."
+    folded = [
+        (named.full(point), _filled([Section("", tables=showable(point_tables(point))), *_point_sections(point)]))
+        for point in chosen
+    ]
+    return Section("Point by point", note=note, folded=folded)
+
+
+def _overlay(results: Sequence[Result], labels: Sequence[str]) -> Iterator[Section]:
+    mixed = len({result.kind for result in results}) > 1
+    drawn = [
+        curve
+        for label, result in zip(labels, results, strict=True)
+        for curve in curves(structs.replace(result, fitted_on=[]), label + f" ({result.kind})" * mixed)
+    ]
+    note = "These results are of different kinds. They share the axes, but none is ranked against another."
+    yield Section("Overlaid", list(sweep_charts(drawn)), note=note * mixed)
+
+
+def _filled(sections: Iterable[Section]) -> list[Section]:
+    """Without the lines, charts and sections that have nothing to show."""
+    kept = []
+    for section in sections:
+        charts = (structs.replace(chart, lines=[line for line in chart.lines if line.dots]) for chart in section.charts)
+        kept.append(section._replace(charts=[chart for chart in charts if chart.lines]))
+    return [section for section in kept if section.charts or section.tables or section.folded]
+
+
+def _setup(result: Result) -> Table:
+    parts = {"Target": result.target, "Workload": result.workload, "Client machine": result.machine}
+    parts |= {f"Source {place}": source for place, source in enumerate(result.provenance, 1)}
+    pairs = [("Made", plain(result.created)), ("infermeter", plain(result.tool_version)), ("Seed", plain(result.seed))]
+    pairs += [
+        (f"{title}: {key.replace('_', ' ')}", DASH if value in ([], {}) else plain(value))
+        for title, part in parts.items()
+        for key, value in part.items()
+    ]
+    return facts("Setup", pairs)
+
+
+def _definitions(results: Sequence[Result]) -> list[tuple[str, str]]:
+    measured = {key for result in results for point in result.points for key, value in point.metrics.items() if value}
+    found = [(f"{names.with_unit(key)}", FIGURES[key].definition) for key in FIGURES if key in measured]
+    if any(point.slo and point.slo.attainment is not None for result in results for point in result.points):
+        found.append(("Goodput, /s", "Requests that met every per-request rule / (first send to last end)."))
+    return found

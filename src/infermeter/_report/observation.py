@@ -1,0 +1,197 @@
+"""The tables and charts of an observation: pools, replicas and time series."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from itertools import accumulate
+from typing import Any
+
+from infermeter._model.observation import (
+    OBSERVED_BREAKDOWNS,
+    OBSERVED_DISTRIBUTIONS,
+    OBSERVED_LEVELS,
+    OBSERVED_TOTALS,
+    Group,
+    Observation,
+)
+from infermeter._model.result import Result
+from infermeter._model.telemetry import SERIES
+from infermeter._report.chart import Axis, Chart, Dot, Line
+from infermeter._report.point_charts import strip_title, trace
+from infermeter._report.table import Cell, Column, Table, facts
+from infermeter._report.wording import DASH, figure, number, numeric, plain, quantity
+
+_BRIEF = (
+    *("requests", "request_rps", "output_tps", "ttft_ms", "tpot_ms", "e2e_ms", "queue_ms", "input_tokens"),
+    *("output_tokens", "running", "waiting", "kv_usage", "preemptions", "prefix_hit_rate", "spec_acceptance_rate"),
+    *("gpu_util", "gpu_xid_errors", "finish_reasons"),
+)
+_REPLICA_COLUMNS = {
+    "requests": Column("Requests"),
+    "output_tps": Column("Output", "tok/s"),
+    "ttft_ms.mean": Column("TTFT", "mean ms"),
+    "ttft_ms.p95": Column("TTFT", "p95 ms"),
+    "tpot_ms.mean": Column("TPOT", "mean ms"),
+    "waiting.max": Column("Waiting", "max"),
+    "kv_usage.max": Column("KV", "max"),
+}
+_REPLICAS_IN_BRIEF, _REPLICAS_TRACED, _POOLS_SIDE_BY_SIDE = 24, 12, 12
+_BUCKET_NOTE = "A quantile is interpolated: only its bucket, in brackets, is certain. A dash means no data."
+_TICK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+
+
+def observation_tables(result: Result) -> Iterator[Table]:
+    pools, replicas = result.pools, result.replicas
+    if len(pools) <= _POOLS_SIDE_BY_SIDE:
+        yield _side_by_side("Pools", pools, brief=True)
+    else:
+        yield _one_to_a_row("Pools", pools)
+    yield _one_to_a_row("Replicas", replicas)
+    for title, groups in (("pools", pools), ("replicas", replicas)):
+        if len(groups) <= _POOLS_SIDE_BY_SIDE:
+            yield _side_by_side(f"Every figure of the {title}", groups, brief=False)
+    if observation := result.observation:
+        declared = ((name, plain(value)) for name, value in observation.declared.items())
+        yield facts("Declared, not verified", declared, brief=False)
+
+
+def query_table(observation: Observation) -> Table:
+    columns = [
+        Column("Purpose", words=True),
+        Column("PromQL", words=True),
+        Column("Series"),
+        Column("Error", words=True),
+    ]
+    rows: list[list[Cell]] = [
+        [query.purpose, query.promql, number(query.series), query.error or ""] for query in observation.queries
+    ]
+    return Table("Queries", columns, rows, brief=False)
+
+
+def observation_charts(result: Result) -> Iterator[Chart]:
+    colours = {pool.name: colour for colour, pool in enumerate(result.pools)}
+    yield _replica_chart(result.replicas, colours)
+    for name in ("ttft_ms", "e2e_ms", "input_tokens", "output_tokens"):
+        yield _cumulative_chart(result.pools, name)
+
+
+def observation_strips(result: Result) -> Iterator[Chart]:
+    """A line per replica where there are few; else one per pool."""
+    if not (observation := result.observation):
+        return
+    traced = [replica for replica in result.replicas if replica.series]
+    groups = traced if 0 < len(traced) <= _REPLICAS_TRACED else result.pools[:_REPLICAS_TRACED]
+    start, seconds = datetime.fromisoformat(observation.start), observation.duration_s or 1
+
+    def when(time: float) -> str:
+        form = "%H:%M:%S" if seconds < 600 else "%H:%M" if seconds <= 86400 else "%d %b %H:%M"
+        return (start + timedelta(seconds=time)).strftime(form)
+
+    step = next((step for step in _TICK_STEPS_S if seconds / step <= 4), 86400 * int(seconds / 86400 / 4 + 1))
+    first = -(start.hour * 3600 + start.minute * 60 + start.second) % min(step, 86400)
+    ticks = [(float(time), when(time).removesuffix(" 00:00")) for time in range(first, int(seconds) + 1, step)]
+    for key, (label, unit) in SERIES.items():
+        lines = [
+            trace(group.name, group.series.get(key, []), colour, when=when, step=observation.step_s)
+            for colour, group in enumerate(groups)
+        ]
+        x = Axis("Time", extent=(0, seconds), ticks=ticks)
+        yield Chart(strip_title(label, unit), x, Axis("", unit), lines, strip=True)
+
+
+def _unit(key: str) -> str:
+    return (OBSERVED_DISTRIBUTIONS | OBSERVED_LEVELS | OBSERVED_TOTALS)[key.partition(".")[0]][1]
+
+
+def _one_to_a_row(title: str, groups: Sequence[Group]) -> Table:
+    """Many groups are too many for a terminal: they are listed on the page only, the slowest first."""
+    if many := len(groups) > _REPLICAS_IN_BRIEF:
+        groups = sorted(groups, key=lambda group: -(figure(group.metrics, "ttft_ms.mean") or 0))
+    pooled = len({group.pool for group in groups}) > 1
+    rows: list[list[Cell]] = [
+        [
+            group.name,
+            *([plain(group.pool)] * pooled),
+            *(number(figure(group.metrics, key), _unit(key)) for key in _REPLICA_COLUMNS),
+        ]
+        for group in groups
+    ]
+    columns = [Column("Name", words=True), *([Column("Pool", words=True)] * pooled), *_REPLICA_COLUMNS.values()]
+    return Table(title + ", the slowest first" * many, columns, rows, brief=not many)
+
+
+def _side_by_side(title: str, groups: Sequence[Group], *, brief: bool) -> Table:
+    cells = [dict(_figures(group, brief)) for group in groups]
+    order = {key: place for place, key in enumerate(_BRIEF if brief else ())}
+    rows: list[list[Cell]] = [
+        [label, *(found.get((key, label), DASH) for found in cells)]
+        for key, label in sorted(
+            dict.fromkeys(row for found in cells for row in found), key=lambda row: order.get(row[0], -1)
+        )
+        if key == "gpu_xid_errors" or any(found.get((key, label), DASH) != DASH for found in cells)
+    ]
+    columns = [Column("", words=True), *(Column(group.name) for group in groups)]
+    return Table(title, columns, rows if groups else [], note=_BUCKET_NOTE, brief=brief)
+
+
+def _figures(group: Group, brief: bool) -> Iterator[tuple[tuple[str, str], str]]:
+    """(key, row label) and the text of each figure."""
+    about = {"Replicas": group.replicas, "Engine": group.engine, "Model": group.model, "GPU": group.gpu_model}
+    yield from ((("", label), plain(value)) for label, value in about.items())
+    for key, (label, unit) in (
+        OBSERVED_TOTALS | OBSERVED_DISTRIBUTIONS | OBSERVED_LEVELS | OBSERVED_BREAKDOWNS
+    ).items():
+        value, suffix = group.metrics.get(key), "" if unit in ("", "share") else f", {unit}"
+        if brief and key not in _BRIEF:
+            continue
+        if key in OBSERVED_TOTALS:
+            yield (key, label + suffix), number(value, unit)
+        elif key in OBSERVED_BREAKDOWNS:
+            yield from (((key, f"{label}: {name}"), _breakdown(part)) for name, part in (value or {}).items())
+        elif key in OBSERVED_LEVELS:
+            both = [number(figure(group.metrics, f"{key}.{name}"), unit) for name in ("mean", "max")]
+            yield (key, f"{label} mean / max{suffix}"), " / ".join(both) if set(both) != {DASH} else DASH
+        else:
+            for name in ("mean", "p95") if brief else ("mean", "p50", "p95", "p99"):
+                yield (key, f"{label} {name}{suffix}"), _quantile(value or {}, name, unit)
+
+
+def _quantile(distribution: Mapping[str, Any], name: str, unit: str) -> str:
+    text, bucket = number(distribution.get(name), unit), distribution.get(f"{name}_bucket")
+    if not bucket or text == DASH:
+        return text
+    low, high = bucket
+    return f"{text} [over {low:,g}]" if high is None else f"{text} [{low:,.7g}–{high:,.7g}]"
+
+
+def _breakdown(part: object) -> str:
+    if not isinstance(part, dict):
+        return number(part)
+    return ", ".join(f"{name.replace('_', ' ')} {number(value)}" for name, value in part.items() if value is not None)
+
+
+def _replica_chart(replicas: Sequence[Group], colours: Mapping[str, int]) -> Chart:
+    pools: dict[str, list[Dot]] = {}
+    for replica in replicas:
+        rate, ttft = figure(replica.metrics, "request_rps"), figure(replica.metrics, "ttft_ms.mean")
+        if rate is not None and ttft is not None:
+            tip = f"{replica.name}\n{quantity(rate, 'requests/s')}\nTTFT mean: {quantity(ttft, 'ms')}"
+            label = replica.name if len(replicas) <= _REPLICAS_TRACED and len(replica.name) < 24 else ""
+            pools.setdefault(replica.pool or "", []).append(Dot(rate, ttft, tip, label))
+    lines = [Line(name, "dots", dots, colours.get(name, 0)) for name, dots in pools.items()]
+    return Chart("Replicas: TTFT against load", Axis("Load", "requests/s"), Axis("TTFT mean", "ms", True), lines)
+
+
+def _cumulative_chart(pools: Sequence[Group], name: str) -> Chart:
+    """Drawn only at the buckets' bounds, where it is exact."""
+    (label, unit), lines = OBSERVED_DISTRIBUTIONS[name], []
+    for colour, pool in enumerate(pools[:_POOLS_SIDE_BY_SIDE]):
+        if (buckets := pool.buckets.get(name)) and (total := sum(buckets.counts)):
+            shares = [below / total for below in accumulate(buckets.counts)]
+            dots = [
+                Dot(bound, share, f"{pool.name}\n{number(share, 'share')} up to {quantity(bound, unit)}")
+                for bound, share, before, after in zip(buckets.bounds, shares, [0, *shares], shares[1:], strict=False)
+                if numeric(bound) and after > 0 and before < 1 - 1e-9
+            ]
+            lines.append(Line(pool.name, "curve", dots, colour))
+    y = Axis("Requests up to that value", "share", extent=(0, 1))
+    return Chart(f"{label}, by pool", Axis(label, unit, may_log=True), y, lines)

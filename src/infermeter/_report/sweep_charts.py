@@ -1,0 +1,160 @@
+"""Curves over load levels: of a sweep, a capacity search, a prediction, or several results overlaid."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from infermeter._model.result import Point, Result, Spread
+from infermeter._model.telemetry import SERVER_FIGURES
+from infermeter._report import names
+from infermeter._report.chart import Axis, Chart, Dot, Guide, Interval, Line
+from infermeter._report.names import Names
+from infermeter._report.point_charts import limits
+from infermeter._report.table import verdict
+from infermeter._report.wording import figure, numeric, quantity, span
+
+_LEVEL = "level"
+_LEVEL_AXES = {
+    "concurrency": "Concurrency",
+    "rate": "Requests per second asked for",
+    "burst": "Requests in a burst",
+    "clients": "Clients",
+    "trace": "Speed of the trace",
+}
+
+
+class Curve(NamedTuple):
+    name: str
+    points: list[Point]
+    predicted: bool = False
+    joined: bool = True
+
+
+def curves(result: Result, prefix: str = "") -> list[Curve]:
+    """Those of the result's points, and for a prediction the points that its model was fitted on."""
+
+    def name(*parts: str) -> str:
+        return ", ".join(filter(None, [prefix, *parts]))
+
+    predicted = result.kind == "predicted"
+    own = [
+        Curve(name("Predicted" * (predicted and not prefix), label), points, predicted)
+        for label, points in Names(result.points).curves().items()
+    ]
+    behind = Names(result.fitted_on).curves().items()
+    return own + [Curve(name("Fitted on", label), points, joined=False) for label, points in behind]
+
+
+def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterator[Chart]:
+    """`marks` stand on the level axis."""
+    points = [point for curve in drawn for point in curve.points]
+    rate, predicted = names.throughput(points), any(curve.predicted for curve in drawn)
+    latencies = [_latency_key(points, name, predicted) for name in names.latencies(points)]
+    latencies += names.typical(points, "audio_rtf")
+    shapes = dict.fromkeys(point.load.shape for curve in drawn if curve.joined for point in curve.points)
+
+    def by_level(key: str, title: str) -> Iterator[Chart]:
+        for shape in shapes:
+            chart = _chart(f"{title} by load", drawn, _LEVEL, key, shape)
+            chart.guides.extend(marks)
+            yield chart
+
+    yield from by_level(rate, "Throughput")
+    for key in latencies:
+        if not key.startswith("tpot_ms") or not names.typical(points, "decode_tps") or limits(points, key):
+            yield _chart(f"{names.label(key)} against throughput", drawn, rate, key)
+    for key in names.typical(points, "decode_tps"):
+        yield _chart("Speed per user against total speed", drawn, rate, key)
+    for key in latencies:
+        yield from by_level(key, names.label(key))
+    if len(drawn) == 1:
+        yield _server_chart(drawn[0].points, list(marks))
+
+
+def axis(key: str, *, may_log: bool = False) -> Axis:
+    if key in ("output_tps", "request_rps", "inputs_per_s", "audio_throughput"):
+        return Axis("Throughput", names.rate_unit(key))
+    return Axis(names.label(key), names.unit(key), may_log=may_log)
+
+
+def ends(point: Point, key: str, *, interval: bool = False) -> Interval | None:
+    """The range of the repeats, or the 95% interval."""
+    spread = point.spread.get(key, Spread())
+    low, high = map(numeric, (spread.low, spread.high) if interval else (spread.min, spread.max))
+    return None if low is None or high is None else (low, high)
+
+
+def tip(point: Point, title: str, keys: Sequence[str], *, interval: bool = False) -> str:
+    lines = [title]
+    for key in keys:
+        spread = ends(point, key, interval=interval)
+        within = f" ({'95%' if interval else 'repeats'}: {span(*spread, names.unit(key))})" if spread else ""
+        lines.append(f"{names.label(key)}: {quantity(figure(point.metrics, key), names.unit(key))}{within}")
+    lines += [f"{point.requests.failed:,} requests failed"] if point.requests.failed else []
+    lines += [f"SLO {verdict(point.slo.met).text}"] if point.slo else []
+    lines += ["Invalid: the client set these figures"] * (point.valid is False) + ["Partial"] * (not point.complete)
+    return "\n".join(lines)
+
+
+def _latency_key(points: Sequence[Point], name: str, predicted: bool) -> str:
+    """The statistic that the SLO bounds; else, for a prediction, one that all curves have; else the usual one."""
+    ruled = [rule.key for point in points if point.slo for rule in point.slo.rules if rule.key.startswith(f"{name}.")]
+    usual = [*names.tail(points, name), *names.typical(points, name)][:: -1 if name == "tpot_ms" else 1]
+    choices = [*names.present(points, *ruled), *([f"{name}.mean"] * predicted), *usual, f"{name}.mean"]
+    shared = [key for key in choices if all(names.present([point], key) for point in points if point.metrics.get(name))]
+    return (shared or choices)[0]
+
+
+def _chart(title: str, drawn: Sequence[Curve], x: str, y: str, shape: str | None = None) -> Chart:
+    lines, points = [], [point for curve in drawn for point in curve.points]
+    for colour, curve in enumerate(drawn):
+        dots = [
+            dot
+            for point in curve.points
+            if shape in (None, point.load.shape) and (dot := _dot(point, curve, x, y, labelled=len(drawn) <= 2))
+        ]
+        lines.append(Line(curve.name, "band" if curve.predicted else "curve" if curve.joined else "dots", dots, colour))
+    every = [dot for line in lines for dot in line.dots]
+    notes = {
+        "Numbers are load levels.": x != _LEVEL and any(dot.label for dot in every),
+        "The ring marks the knee.": any(dot.ring for dot in every),
+        "The band is the 95% interval.": any(
+            dot.y_range for line in lines if line.style == "band" for dot in line.dots
+        ),
+        "Whiskers span the repeats.": any(dot.y_range for line in lines if line.style != "band" for dot in line.dots),
+        "Hollow points are invalid, partial or outside the SLO.": any(dot.hollow for dot in every),
+    }
+    x_axis = Axis(_LEVEL_AXES[shape], may_log=True) if shape else axis(x)
+    note = " ".join(text for text, applies in notes.items() if applies)
+    return Chart(title, x_axis, axis(y, may_log=names.unit(y) == "ms"), lines, limits(points, y), note)
+
+
+def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) -> Dot | None:
+    x, y = point.load.level if x_key == _LEVEL else figure(point.metrics, x_key), figure(point.metrics, y_key)
+    if x is None or y is None:
+        return None
+    keys, knee = [key for key in (x_key, y_key) if key != _LEVEL], bool(getattr(point, "knee", False))
+    title = ", ".join(filter(None, [curve.name, str(point.load)])) + " (the knee)" * knee
+    return Dot(
+        x,
+        y,
+        tip(point, title, keys, interval=curve.predicted),
+        "knee" * knee if x_key == _LEVEL else names.level(point) if labelled and curve.joined else "",
+        x_range=ends(point, x_key),
+        y_range=ends(point, y_key, interval=curve.predicted),
+        hollow=point.valid is False or not point.complete or bool(point.slo and point.slo.met is False),
+        ring=knee,
+    )
+
+
+def _server_chart(points: list[Point], marks: list[Guide]) -> Chart:
+    lines = []
+    for colour, key in enumerate(("peak_running", "peak_waiting")):
+        label = SERVER_FIGURES[key].label
+        dots = [
+            Dot(point.load.level, value, f"{point.load}\n{label}: {quantity(value, '')}")
+            for point in points
+            if point.load.level is not None and (value := figure(point.server, key)) is not None
+        ]
+        lines.append(Line(label, "curve", dots, colour))
+    x = Axis(_LEVEL_AXES[points[0].load.shape], may_log=True)
+    return Chart("Inside the server", x, Axis("Requests"), lines, marks)
