@@ -72,7 +72,7 @@ _SIGNS = {
 }
 
 
-def import_files(paths: list[Path]) -> Result:
+def import_files(paths: list[Path], *, as_repeats: bool = False) -> Result:
     """One result with the runs of all the files."""
     if not paths:
         raise InputError(f"Name at least one file to import. {SUPPORTED}")
@@ -98,7 +98,7 @@ def import_files(paths: list[Path]) -> Result:
         if len(runs := runs + found) > MAX_RUNS:
             raise InputError(f"{path} takes the import past its limit of {MAX_RUNS:,} runs. Import fewer at a time.")
         provenance[digest] |= {"runs": len(found)} | {key: value for key, value in found[0].declared.items() if value}
-    return merge(runs, list(provenance.values()))
+    return merge(runs, list(provenance.values()), as_repeats=as_repeats)
 
 
 def _read(path: Path, head: str) -> tuple[str, list[Run] | Result]:

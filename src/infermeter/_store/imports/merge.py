@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import structs
 
+from infermeter._metrics.pareto import mark_fronts
+from infermeter._metrics.repeats import gather
 from infermeter._model import secrets
 from infermeter._model.errors import InputError
 from infermeter._model.note import Note
@@ -15,9 +17,11 @@ from infermeter._store.imports.run import Run
 
 _SAME_LENGTH = 1.3  # mean lengths within this factor may be draws from one workload
 _MAX_NOTES = 20
+_LATENCIES = ("e2e_ms.p50", "e2e_ms.mean", "tpot_ms.p50", "tpot_ms.mean", "ttft_ms.p50", "ttft_ms.mean")
+_THROUGHPUTS = ("output_tps", "request_rps")
 
 
-def merge(runs: list[Run], provenance: list[dict[str, Any]]) -> Result:
+def merge(runs: list[Run], provenance: list[dict[str, Any]], *, as_repeats: bool = False) -> Result:
     if len(kinds := sorted({run.kind for run in runs})) > 1:
         raise InputError(
             f"The files hold {' and '.join(kinds)} figures, which are never mixed. Import each kind apart."
@@ -29,16 +33,16 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]]) -> Result:
         points = _with_config(points, key, settings)
     labels = [secrets.public_json(run.labels) for run in runs]
     for key in sorted(_varying(labels), key=lambda key: len(_values(labels, key))):
-        if _clashes(labelled := _with_config(points, key, labels)) < _clashes(points):
+        if not as_repeats and _clashes(labelled := _with_config(points, key, labels)) < _clashes(points):
             points = labelled
-        elif len(_values(labels, key)) < len(runs) and not any(key in point.config for point in points):
-            message = f"The runs differ in {key!r}, yet no two share a load, so they were taken as one sweep."
+        elif len(_values(labels, key)) < len(runs) and len({_series(point) for point in points}) == 1:
+            message = f"The runs differ in {key!r}, but were taken as one sweep."
             notes.append(Note("labels_differ", f"{message} If they are of different systems, import them apart."))
-    points, repeated = _numbered(points)
-    if repeated:
-        message = (
-            f"Several runs have the same load ({repeated}) and nothing else to tell them apart, so each is a point"
-        )
+    if as_repeats:
+        points = gather(points)
+    elif _clashes(points):
+        points = _numbered(points)
+        message = "Some runs have the same load and nothing to tell them apart, so each is a point of its own"
         notes.append(Note("same_load", f"{message}, numbered in config.run. If they are repeats, add --as-repeats."))
     if any(point.load.level is None for point in points):
         message = "A file does not state its load, so its point has no level and cannot be compared or fitted."
@@ -57,8 +61,8 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]]) -> Result:
         target={key: value for key, value in target.items() if value},
         provenance=secrets.public_json(provenance),
         warnings=notes,
-        points=points,
-        study=_study(runs),
+        points=_with_fronts(points, study := _study(runs)),
+        study=study,
     )
 
 
@@ -92,16 +96,26 @@ def _clashes(points: list[Point]) -> int:
     return len(points) - len({(_series(point), point.load) for point in points})
 
 
-def _numbered(points: list[Point]) -> tuple[list[Point], str | None]:
-    """From the second run at a load on, with its number. Also the first such load."""
+def _numbered(points: list[Point]) -> list[Point]:
     seen: Counter[object] = Counter()
-    numbered, repeated = [], None
+    numbered = []
     for point in points:
         seen[key := (_series(point), point.load)] += 1
-        if seen[key] > 1:
-            point, repeated = structs.replace(point, config=point.config | {"run": seen[key]}), repeated or point.load
-        numbered.append(point)
-    return numbered, str(repeated) if repeated else None
+        numbered.append(structs.replace(point, config=point.config | {"run": seen[key]}))
+    return numbered
+
+
+def _with_fronts(points: list[Point], study: Study | None) -> list[Point]:
+    """Only settings are ranked, and only on one workload."""
+    if study:
+        return mark_fronts(points, study)
+    latency = next((key for key in _LATENCIES if all(point.figure(key) for point in points)), None)
+    throughput = next((key for key in _THROUGHPUTS if all(point.figure(key) for point in points)), None)
+    if not (latency and throughput) or len({repr(point.config | {"run": 0}) for point in points}) < 2:
+        return points
+    apart = [structs.replace(point, cohort=repr((point.cohort, point.workload))) for point in points]
+    marked = mark_fronts(apart, Study(latency=latency, throughput=throughput))
+    return [structs.replace(point, pareto=mark.pareto) for point, mark in zip(points, marked, strict=True)]
 
 
 def _with_lengths_apart(points: list[Point]) -> list[Point]:

@@ -23,7 +23,9 @@ _COUNTS = ("requests", "ok", "failed", "cancelled")
 _SETTINGS = ("model", "engine", "gpu")
 _TEXTS = ("kind", "cohort", "valid", "complete", "arrival", *_SETTINGS)
 _NUMBERS = (*SHAPES, *LENGTHS, *_COUNTS, "client_rate", "max_in_flight")
-_DERIVED = re.compile(r"(slo|spread|errors|workload)\..+|warnings|pareto|repeats|sent")  # our export writes these
+_DERIVED = re.compile(
+    r"(slo|spread|errors|workload|server)\..+|.+\.max_error|warnings|pareto|repeats|sent"
+)  # our export writes these
 _NOT_STATED = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none", "?")
 _FIGURES = {column_name(key): (key, 1) for key in DISTRIBUTIONS | TOTALS}
 _FIGURES |= {column_name(key[:-2] + "s"): (key, 1000) for key in DISTRIBUTIONS if key.endswith("_ms")}
@@ -48,13 +50,13 @@ def read(path: Path) -> list[Run]:
 
 
 def _column(table: Table, cell: str) -> _Column | None:
-    if not cell or _DERIVED.fullmatch(cell.lower()):
-        return None
     part, _, rest = cell.partition(".")
     if part.lower() == "config" and rest:
         return _Column("config", rest)
     if part.lower() == "server" and rest.lower() in SERVER_FIGURES:
         return _Column("server", rest.lower())
+    if not cell or _DERIVED.fullmatch(cell.lower()):
+        return None
     name, _, statistic = re.sub(r"[()\[\]]", "", column_name(cell)).partition(".")
     for known in (*_TEXTS, *_NUMBERS):
         if (name, statistic) == (column_name(known), ""):

@@ -50,4 +50,4 @@ def _workload(document: dict[str, Any]) -> dict[str, Any]:
         return {"dataset": dataset} if dataset else {}
     ratio = number(document, "random_range_ratio") or 0
     longest = lengths(count(document, "random_input_len"), count(document, "random_output_len"))
-    return {name: top if ratio >= 1 else f"uniform:{max(1, int(top * ratio))}:{top}" for name, top in longest.items()}
+    return {name: top if ratio >= 1 else f"{max(1, int(top * ratio))}..{top}" for name, top in longest.items()}

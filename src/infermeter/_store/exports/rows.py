@@ -1,0 +1,126 @@
+"""A result as a flat table: one row per point, replica or pool, or one per request."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from infermeter._metrics.values import request_values
+from infermeter._model.figures import DISTRIBUTIONS
+from infermeter._model.result import Point, Result
+from infermeter._model.spec import Spec
+from infermeter._store.folder import read_measured, read_records
+
+_RECORD_COLUMNS: dict[str, type] = {
+    "kind": str,
+    "measurement": int,
+    "shape": str,
+    "level": float,
+    "repeat": int,
+    "config": str,
+    "workload": str,
+    "cohort": str,
+    "index": int,
+    "warmup": bool,
+    "status": str,
+    "error": str,
+    "message": str,
+    "client": int,
+    "conversation": int,
+    "turn": int,
+    "sent_s": float,
+    "ended_s": float,
+    "finish_reason": str,
+    **{name: int if name.endswith("_tokens") else float for name in DISTRIBUTIONS if name != "itl_ms"},
+    "asked_input_tokens": int,
+    "asked_output_tokens": int,
+    "cached_tokens": int,
+    "input_source": str,
+    "output_source": str,
+    "chunk_us": list,
+}
+
+
+class Rows(NamedTuple):
+    columns: dict[str, type]  # str, int, float, bool, or list for one of integers
+    rows: Iterable[dict[str, Any]]
+
+
+def summary_rows(result: Result) -> Rows:
+    rows = [{"kind": result.kind} | _point_row(point) for point in result.points]
+    for scope, groups in (("pool", result.pools), ("replica", result.replicas)):
+        for group in groups:
+            names = {
+                name: getattr(group, name) for name in ("name", "pool", "replicas", "engine", "model", "gpu_model")
+            }
+            rows.append({"kind": result.kind, "scope": scope} | names | _flat(group.metrics))
+    types: dict[str, set[type]] = {}
+    for row in rows:
+        for name, value in row.items():
+            types.setdefault(name, set()).update([] if value is None else [type(value)])
+    always = ("input_tokens", "output_tokens") if result.points else ()  # import asks for these
+    columns = {name: _common_type(found) for name, found in types.items() if found or name in always}
+    texts = [name for name, kind in columns.items() if kind is str]
+    return Rows(columns, [row | {name: str(row[name]) for name in texts if row.get(name) is not None} for row in rows])
+
+
+def record_rows(result: Result, path: Path) -> Rows:
+    """Warm-up and failed requests too. Like the summary, it has figures only for those that succeeded."""
+    specs = {
+        number: {"shape": spec.load.shape, "level": spec.load.level, "repeat": spec.repeat}
+        | {"config": json.dumps(spec.config), "workload": json.dumps(spec.workload.label())}
+        | ({"cohort": spec.cohort} if spec.cohort else {})
+        for number, spec in _specs(path if path.is_dir() else path.parent).items()
+    }
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for record in read_records(path):
+            row = msgspec.structs.asdict(record) | specs.get(record.measurement, {})
+            row |= {"kind": result.kind, "sent_s": record.sent_us / 1e6}
+            row["ended_s"] = (record.sent_us + record.end_us) / 1e6
+            yield row | request_values(record) if record.status == "ok" else row
+
+    return Rows(_RECORD_COLUMNS, rows())
+
+
+def _specs(folder: Path) -> dict[int, Spec]:
+    return {measurement.number: measurement.spec for measurement, _ in read_measured(folder)}
+
+
+def _point_row(point: Point) -> dict[str, Any]:
+    """Named so that `import` reads it back as a typed-in table."""
+    load, counts = point.load, point.requests
+    asked = {name: point.workload.get(name) for name in ("input_tokens", "output_tokens")}
+    plain = {name: value if isinstance(value, int | float) else None for name, value in asked.items()}
+    row: dict[str, Any] = {"cohort": point.cohort} | _flat(point.config, "config.") | {load.shape: load.level}
+    row |= {"arrival": load.arrival, "max_in_flight": load.max_in_flight, "client_rate": load.client_rate} | plain
+    row |= _flat({name: value for name, value in point.workload.items() if not plain.get(name)}, "workload.")
+    row |= {"requests": counts.planned, "ok": counts.ok, "failed": counts.failed, "cancelled": counts.cancelled}
+    row |= {"repeats": repeat_count(point), "valid": point.valid, "complete": point.complete, "pareto": point.pareto}
+    if point.slo:
+        row |= {f"slo.{name}": getattr(point.slo, name) for name in ("met", "attainment", "goodput_rps")}
+    server = {name: value for name, value in point.server.items() if name != "sources"}
+    row |= _flat(point.metrics) | _flat(server, "server.") | _flat(point.errors, "errors.")
+    row |= _flat(msgspec.to_builtins(point.spread), "spread.")
+    return row | {"warnings": " ".join(note.code for note in point.warnings) or None}
+
+
+def repeat_count(point: Point) -> int:
+    """An imported sweep states how many repeats it had, without holding them."""
+    return len(point.repeats) or point.client.get("repeats") or 1
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= _flat(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = json.dumps(value) if isinstance(value, list | tuple) else value
+    return flat
+
+
+def _common_type(types: set[type]) -> type:
+    return next(iter(types)) if len(types) == 1 else float if types <= {int, float} else str
