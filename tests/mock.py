@@ -112,15 +112,18 @@ class _Handler(socketserver.BaseRequestHandler):
         with mock.lock:
             mock.connections += 1
             connection = mock.connections
-        with contextlib.suppress(OSError), mock.tls.wrap_socket(sock, server_side=True) if mock.tls else sock as sock:
-            with sock.makefile("rb") as lines:
-                while (first := lines.readline().split()) and not mock.stopped.is_set():
-                    pairs = (line.decode().partition(":") for line in iter(lambda: lines.readline().strip(), b""))
-                    headers = {name.lower(): value.strip() for name, _, value in pairs}
-                    body = lines.read(int(headers.get("content-length", 0)))
-                    request = Received(first[0].decode(), first[1].decode(), headers, body, connection, 0)
-                    if not self.answer(mock, sock, request):
-                        return
+        with (
+            contextlib.suppress(OSError),
+            mock.tls.wrap_socket(sock, server_side=True) if mock.tls else sock as sock,
+            sock.makefile("rb") as lines,
+        ):
+            while (first := lines.readline().split()) and not mock.stopped.is_set():
+                pairs = (line.decode().partition(":") for line in iter(lambda: lines.readline().strip(), b""))
+                headers = {name.lower(): value.strip() for name, _, value in pairs}
+                body = lines.read(int(headers.get("content-length", 0)))
+                request = Received(first[0].decode(), first[1].decode(), headers, body, connection, 0)
+                if not self.answer(mock, sock, request):
+                    return
 
     def answer(self, mock, sock, request):
         if request.method == "GET":

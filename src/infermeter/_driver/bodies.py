@@ -1,11 +1,11 @@
 """Builds requests ahead of need, in the loop's spare moments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 
 from infermeter._driver.messages import Job
 from infermeter._driver.transport import Flight
-from infermeter._load.pacer import Ticket
+from infermeter._load.pacer import Pacer, Ticket
 from infermeter._protocols.api import Call
 
 _MAX_BYTES = 128 << 20
@@ -13,9 +13,11 @@ _Built = tuple[Call, int, bytes]
 
 
 class Bodies:
-    def __init__(self, job: Job, numbers: Iterator[int], depth: int, frame: Callable[[Call, int, str], bytes]) -> None:
-        self._job, self._numbers, self._depth, self._frame = job, numbers, depth, frame
-        self._next = next(numbers, None)
+    def __init__(self, job: Job, pacer: Pacer, frame: Callable[[Call, int, str], bytes]) -> None:
+        self._job, self._turns, self._frame = job, pacer.turns, frame
+        self._depth = len(pacer.seats) + 64
+        self._numbers = pacer.conversations()
+        self._next = next(self._numbers, None)
         self._built: dict[int, _Built] = {}
         self._bytes = 0
         self._session = f"{job.spec.salt:x}"
@@ -48,7 +50,6 @@ class Bodies:
         round_, endpoint = divmod(place, len(target.endpoints))
         if load.shape == "clients":
             endpoint = place % int(load.level or 1) % len(target.endpoints)
-        turns = workload.requests_before(number + 1) - workload.requests_before(number) if number >= 0 else 1
         model = request.model or target.models[round_ % len(target.models)]
-        call = Call(target, request, model, len(replies) + 1 < turns, number, len(replies))
+        call = Call(target, request, model, len(replies) + 1 < self._turns(number), number, len(replies))
         return call, endpoint, self._frame(call, endpoint, f"{self._session}-{number}")

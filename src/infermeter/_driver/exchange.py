@@ -67,10 +67,11 @@ class Exchange:
         """The reply is over, at its proper end or not; raise ReplyError unless it is whole."""
         if self.reader:
             self.reader.last_read_us = (self.active_ns - self.sent_ns) // 1000
+            self.reader.cut_short = hung_up and not self.parser.ends_by_closing
             try:
                 return self.reader.finish()
             except ReplyError as error:
-                if hung_up and error.kind in ("bad_reply", "no_output") and not self.parser.ends_by_closing:
+                if self.reader.cut_short and error.kind in ("bad_reply", "no_output"):
                     raise ReplyError("truncated", "The server hung up in the middle of the reply.") from None
                 raise
         if self.flight.reused and not self._head_bytes:

@@ -25,6 +25,10 @@ _BACK_OFF_S = 0.05  # after a failed connect, or a closed loop would spin on a d
 
 
 def _open_transport(job: Job, seats: range, landed: Landed) -> Transport:
+    if job.target.api == "kserve-grpc":
+        from infermeter._driver.grpc_transport import GrpcTransport  # its extra may be missing
+
+        return GrpcTransport(job, seats, landed)
     return HttpTransport(job, seats, landed)
 
 
@@ -32,10 +36,10 @@ class Loop:
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job, self._channel, spec = job, channel, job.spec
         slots = SharedSlots(*job.slots_pipe) if job.slots_pipe else None
-        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, slots)
+        sequences = job.target.api.startswith("kserve")
+        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, slots, sequences)
         self._transport = _open_transport(job, self._pacer.seats, self._landed)
-        depth = len(self._pacer.seats) + 64
-        self._bodies = Bodies(job, self._pacer.conversations(), depth, self._transport.frame)
+        self._bodies = Bodies(job, self._pacer, self._transport.frame)
         self._replies: dict[int, list[str]] = {}
         self._ended: list[tuple[Record, bytes]] = []
         self._start_ns = self._sent = self._chunks = 0

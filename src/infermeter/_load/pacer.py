@@ -49,10 +49,12 @@ class Pacer:
         workload: Workload,
         share: Share | None = None,
         slots: Slots | None = None,
+        whole_conversations: bool = False,
     ) -> None:
         self._load, self._extent, self._workload = load, extent.settled(load), workload
         self._share = share = share or Share()
         self.planned = planned_requests(load, extent, workload)
+        self._whole_conversations = whole_conversations  # even past --duration, where the server holds state for them
         self._limit = self.planned or self._extent.requests or math.inf
         self._level = int(load.level or 1)
         self._pending: list[tuple[float, int, Ticket]] = []
@@ -111,10 +113,12 @@ class Pacer:
             return ticket
         return None
 
-    def has_next_turn(self, ticket: Ticket) -> bool:
-        return not ticket.warmup and ticket.index + 1 < min(
-            self._limit, self._workload.requests_before(ticket.conversation + 1)
-        )
+    def turns(self, conversation: int) -> int:
+        """Fewer than the workload's where --requests cuts the conversation short."""
+        if conversation < 0:
+            return 1
+        before = self._workload.requests_before
+        return int(min(self._limit, before(conversation + 1))) - before(conversation)
 
     def finish(self, ticket: Ticket, at: float, *, ok: bool = True, think_s: float = 0.0) -> None:
         """A failed turn ends its conversation."""
@@ -123,7 +127,8 @@ class Pacer:
             self._slots.release(at)
             self.blocked = False
         following = None
-        if ok and self.has_next_turn(ticket) and (self.planned or at + think_s < self._end_s):
+        in_time = self.planned or self._whole_conversations or at + think_s < self._end_s
+        if ok and in_time and ticket.turn + 1 < self.turns(ticket.conversation):
             at += think_s
             following = Ticket(ticket.index + 1, ticket.conversation, ticket.turn + 1, ticket.seat, at, at)
         if ticket.seat is not None and self._load.shape == "clients":
@@ -218,7 +223,7 @@ class Pacer:
         period = 1 / (self._load.client_rate or 1)
         due = self._phases[seat] + self._beats[seat] * period
         self._beats[seat] += 1
-        if ticket and free_s <= max(due, self._end_s + period):
+        if ticket and (free_s <= max(due, self._end_s + period) or (following and self._whole_conversations)):
             self._push(structs.replace(ticket, due_s=max(due, ticket.due_s), ready_s=max(due, free_s)))
 
 

@@ -16,6 +16,8 @@ _FLAG_MESSAGES = {
     "The server or a gateway does not stream; --no-stream asks for whole replies.",
     "compressed": "were compressed although no encoding was offered. A compressing gateway holds chunks back; "
     "measure the server directly.",
+    "short_wav": "held less sound than their WAV header states. What arrived is counted; the server guesses the size, "
+    "or a proxy cuts replies short.",
     "no_end_marker": "had a finish reason but no end marker. They count as successes; if token counts are missing "
     "too, a proxy may be cutting streams short.",
 }

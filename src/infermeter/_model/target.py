@@ -12,8 +12,9 @@ import msgspec
 from msgspec import Struct
 
 from infermeter._model import secrets
+from infermeter._model.audio import parse_audio_format
 from infermeter._model.errors import InputError, unknown
-from infermeter._model.units import parse_number, parse_seconds
+from infermeter._model.units import parse_count, parse_number, parse_seconds
 
 ROUTES = {
     "chat": "/v1/chat/completions",
@@ -28,6 +29,12 @@ ROUTES = {
     "kserve-grpc": "/v2/models",
 }
 _KEY_VARIABLES = {"messages": "ANTHROPIC_API_KEY", "kserve": "", "kserve-grpc": ""}
+_API_FLAGS = {
+    "audio_format": ("speech", "chat"),
+    "save_audio": ("speech", "chat"),
+    "model_version": ("kserve", "kserve-grpc"),
+    "grpc_stream": ("kserve-grpc",),
+}
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 _URL_SAFE = "/%:@!$&'()*+,;=?"
@@ -70,7 +77,14 @@ class TargetFlags(TypedDict, total=False):
     wait_ready: str | float
     """Wait this long for the server to come up."""
     audio_format: str
-    """Format of raw audio in replies, as pcm_s16le:24000:1."""
+    """The speech to ask for: wav (default), mp3, flac, opus, or raw samples as pcm_s16le:24000:1, which also
+    describes raw chat audio."""
+    save_audio: int
+    """Keep this many replies as WAV files, to listen to."""
+    model_version: str
+    """KServe: the model's version. Default: the server's choice."""
+    grpc_stream: bool
+    """With --api kserve-grpc, send over one two-way stream per connection."""
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
@@ -121,6 +135,9 @@ class Target(Struct, frozen=True, kw_only=True):
     max_event_bytes: int = 64 << 20
     wait_ready_s: float = 0.0
     audio_format: str | None = None
+    save_audio: int = 0
+    model_version: str | None = None
+    grpc_stream: bool = False
     dialect: Dialect = Dialect()
 
     def public(self) -> dict[str, Any]:
@@ -141,12 +158,19 @@ class Target(Struct, frozen=True, kw_only=True):
             "connect_timeout_s": self.connect_timeout_s,
             "probed": self.probe,
             "dialect": msgspec.to_builtins(self.dialect),
-        }
+        } | {name: value for name in ("audio_format", "model_version", "grpc_stream") if (value := getattr(self, name))}
 
 
 def parse_target(url: str, flags: TargetFlags) -> Target:
-    urls = [with_scheme(text) for text in (url, *flags.get("also_url", ()))]
-    api = _parse_api(flags, urls[0])
+    urls = [with_scheme(re.sub(r"^grpc(s?)://", r"http\1://", text)) for text in (url, *flags.get("also_url", ()))]
+    api = _parse_api(flags, urls[0], "kserve-grpc" if url.startswith(("grpc://", "grpcs://")) else "chat")
+    for flag, apis in _API_FLAGS.items():
+        if flags.get(flag) and api not in apis:
+            raise InputError(
+                f"--{flag.replace('_', '-')} has no effect on --api {api}. It is for {' and '.join(apis)}."
+            )
+    if "audio_format" in flags:
+        parse_audio_format(flags["audio_format"])
     times: dict[str, Any] = {
         f"{name}_s": parse_seconds(flags.get(name), f"--{name.replace('_', '-')}", zero=name == "wait_ready")
         for name in ("timeout", "idle_timeout", "connect_timeout", "wait_ready")
@@ -167,6 +191,9 @@ def parse_target(url: str, flags: TargetFlags) -> Target:
         insecure=flags.get("insecure", False),
         max_event_bytes=int(parse_number(flags.get("max_event_mb", 64), "--max-event-mb") * 2**20),
         audio_format=flags.get("audio_format"),
+        save_audio=parse_count(flags.get("save_audio", 0), "--save-audio", zero=True),
+        model_version=flags.get("model_version"),
+        grpc_stream=flags.get("grpc_stream", False),
         **times,
     )
 
@@ -250,9 +277,9 @@ def _route_at_end(path: str) -> tuple[str, str] | None:
     return next(((api, ending) for api, ending in endings if path.endswith(ending)), None)
 
 
-def _parse_api(flags: TargetFlags, url: str) -> str:
+def _parse_api(flags: TargetFlags, url: str, default: str) -> str:
     routed = _route_at_end(urlsplit(url).path.rstrip("/"))
-    api = flags.get("api", routed[0] if routed else "chat").lower()
+    api = flags.get("api", routed[0] if routed else default).lower()
     if api not in ROUTES:
         raise unknown("--api", api, ROUTES)
     if routed and routed[0] != api:

@@ -121,6 +121,11 @@ def load_result(path: Path) -> Result:
     return result
 
 
+def read_outline(folder: Path) -> Result | None:
+    """What was known when the folder's job began; None if none began there."""
+    return _decode_result(folder / OUTLINE) if os.path.isfile(folder / OUTLINE) else None
+
+
 def read_records(path: Path) -> Iterator[Record]:
     """Those of a result folder, warm-up included; none if it has none. A line that a crash cut short is skipped."""
     path = Path(path)
@@ -179,12 +184,13 @@ def _rebuild(folder: Path) -> Result:
     from infermeter._metrics.repeats import gather
 
     outline, measured = _decode_result(folder / OUTLINE), read_measured(folder)
+    latest = {msgspec.json.encode(measurement.spec): point for measurement, point in measured}  # after a --resume
     note = Note("rebuilt", "The summary was rebuilt from the records. Requests in flight at a crash count as unsent.")
     simulated = any("simulated" in record.flags for record in itertools.islice(read_records(folder), 1000))
     return structs.replace(
         outline,
         kind="simulated" if simulated else outline.kind,
-        points=gather([point for _, point in measured]),
+        points=gather(list(latest.values())),
         warnings=[*outline.warnings, note],
     )
 

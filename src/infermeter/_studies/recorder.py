@@ -14,7 +14,9 @@ from infermeter._model.progress import Listener, Progress
 from infermeter._model.record import Record
 from infermeter._model.secrets import scrub
 from infermeter._model.spec import Ending, Measurement
+from infermeter._model.target import Target
 from infermeter._store.folder import ResultFolder
+from infermeter._studies.audio import settle
 
 # Sees each record, warm-up included, and may end the measurement early.
 Watch = Callable[[Record], Ending | None]
@@ -33,6 +35,7 @@ class Recorder:
     def __init__(
         self,
         measurement: Measurement,
+        target: Target,
         folder: ResultFolder,
         listener: Listener,
         on_start: Callable[[float], None],
@@ -43,7 +46,7 @@ class Recorder:
         self.write_error: OSError | None = None
         self.input_tokens = 0  # of every request that was written, warm-up included
         self._measurement, self._folder, self._listener = measurement, folder, listener
-        self._on_start, self._watch = on_start, watch
+        self._target, self._on_start, self._watch = target, on_start, watch
         self._start_s = time.monotonic()
         self._measuring_since_s: float | None = None
         self._looks: deque[_Look] = deque(maxlen=_RECENT_LOOKS)
@@ -57,15 +60,15 @@ class Recorder:
 
     def ended(self, ended: list[tuple[Record, bytes]]) -> None:
         records = [record for record, _ in ended]
-        for record in records:
+        for record, kept in ended:
+            if kept:
+                with self._writing():
+                    settle(record, kept, self._target, self._folder.path)
             record.message = record.message and scrub(record.message)[:_MAX_MESSAGE]
             record.finish_reason = record.finish_reason and scrub(record.finish_reason)[:_MAX_MESSAGE]
         if records and not self.write_error:
-            try:
+            with self._writing():
                 self._folder.append(records)
-            except OSError as error:
-                self.write_error, self.ending = error, "failed"
-                self._folder.release_reserve()
         for record in records:
             self.tally.add(record)
             self.input_tokens += (record.input_tokens or 0) * record.written
@@ -103,6 +106,14 @@ class Recorder:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.write_error, self.ending = error, "failed"
+            self._folder.release_reserve()
+
     def _progress(self, in_flight: int) -> Progress:
         spec, counts = self._measurement.spec, self.tally.counts
         (then_s, ended_then, chunks_then), now = self._looks[0], self._looks[-1]
@@ -127,7 +138,7 @@ class Recorder:
             ok=counts["ok"],
             failed=counts["failed"],
             request_rps=(now.ended - ended_then) / (now.at_s - then_s),
-            output_tps=output_tps if now.chunks or tokens else None,
+            output_tps=output_tps if tokens or (now.chunks and self._target.api != "speech") else None,
             ttft_ms=statistics.median(record.chunk_us[0] for record in streamed) / 1e3 if streamed else None,
             e2e_ms=statistics.median(record.e2e_us for record in self._recent) / 1e3 if self._recent else None,
         )

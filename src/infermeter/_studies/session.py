@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from msgspec import structs
+from msgspec.json import encode
 
 from infermeter._driver.crew import Crew
 from infermeter._metrics.repeats import gather
-from infermeter._model.errors import InfermeterError
+from infermeter._model.errors import InfermeterError, InputError
 from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.result import Point, Result
-from infermeter._model.spec import Measurement
+from infermeter._model.spec import Measurement, Spec
 from infermeter._model.units import parse_count
-from infermeter._store.folder import ResultFolder
+from infermeter._store.folder import ResultFolder, read_measured, read_outline
 from infermeter._studies.outline import new_result
+
+MAX_WORKERS = 1024
 
 
 class Saved(NamedTuple):
@@ -28,13 +31,26 @@ class Saved(NamedTuple):
 class Session:
     def __init__(self, job: str, arguments: Sequence[object], flags: Mapping[str, Any], listener: Listener) -> None:
         self.listener = listener
-        self.seed = parse_count(flags["seed"], "--seed", zero=True) if "seed" in flags else secrets.randbelow(10**9)
         self.workers = parse_count(flags["workers"], "--workers") if flags.get("workers", "auto") != "auto" else None
+        if (self.workers or 0) > MAX_WORKERS:
+            raise InputError(f"--workers {self.workers} is past the limit of {MAX_WORKERS}.")
+        out = Path(flags["out"]) if "out" in flags else None
+        if flags.get("resume") and not out:
+            raise InputError("--resume needs --out, the folder of the job to continue.")
+        earlier = read_outline(out) if out and flags.get("resume") else None
+        seed = flags.get("seed", earlier.seed if earlier else secrets.randbelow(10**9))
+        self.seed = parse_count(seed, "--seed", zero=True)
         self.outline = new_result("measured", job, arguments, {**flags, "seed": self.seed}, seed=self.seed)
         self.outline = structs.replace(self.outline, complete=False)
         self.measured: list[tuple[Measurement, Point]] = []
+        self.earlier: list[tuple[Measurement, Point]] = []  # from before --resume, finished or not
         self.complete = True
-        self.folder = ResultFolder.create(Path(flags["out"]) if "out" in flags else None, job)
+        if out and earlier:
+            _check_same_job(earlier, self.outline, out)
+            self.folder, self.earlier = ResultFolder(out), read_measured(out)
+            self.note(kind=earlier.kind)
+        else:
+            self.folder = ResultFolder.create(out, job)
         self.crew = Crew()
         self._begun = False
 
@@ -52,6 +68,22 @@ class Session:
 
     def warn(self, *notes: Note) -> None:
         self.note(warnings=list(dict.fromkeys([*self.outline.warnings, *notes])))
+
+    @property
+    def next_number(self) -> int:
+        return max((measurement.number + 1 for measurement, _ in (*self.earlier, *self.measured)), default=0)
+
+    def recall(self, spec: Spec) -> Point | None:
+        """The point of this spec, if it was finished before --resume; it joins this session's."""
+        for measurement, point in self.earlier:
+            if measurement.ending in ("done", "abandoned") and encode(measurement.spec) == encode(spec):
+                self.measured.append((measurement, point))
+                return point
+        return None
+
+    def attempts(self, spec: Spec) -> int:
+        """How often this spec was begun before --resume."""
+        return sum(encode(measurement.spec) == encode(spec) for measurement, _ in self.earlier)
 
     def begin(self) -> None:
         if not self._begun:
@@ -83,3 +115,14 @@ class Session:
         except OSError as error:
             self.warn(Note("not_saved", f"The summary could not be saved in {self.folder.path}: {error.strerror}."))
         return Saved(self.outline, self.folder)
+
+
+def _check_same_job(earlier: Result, now: Result, folder: Path) -> None:
+    differing = [name for name in earlier.flags | now.flags if earlier.flags.get(name) != now.flags.get(name)]
+    arguments = [(result.command or "").partition(" --")[0] for result in (earlier, now)]
+    if differing or arguments[0] != arguments[1]:
+        what = ", ".join(f"--{name.replace('_', '-')}" for name in differing) or "its first words"
+        raise InputError(
+            f"--resume: the job in {folder} differs from this one in {what}. It was:\n  {earlier.command}\n"
+            "Repeat that command with --resume, or choose another --out."
+        )

@@ -1,6 +1,7 @@
 """Single requests before the load, sent with httpx and read by the same readers as the load's."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import httpx
@@ -29,11 +30,12 @@ class Answer(NamedTuple):
 
 
 class Caller:
-    """Counts the tokens that it spends. Not reaching the server at all is a MeasurementError."""
+    """Not reaching the server at all is a MeasurementError."""
 
     def __init__(self, target: Target, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.input_tokens = self.output_tokens = 0
+        self.before_asking: Callable[[Request], None] | None = None
+        self.spend: Callable[[int, int], None] = lambda input_tokens, output_tokens: None
         self.simulated = False
         self._limit_s = min(LONGEST_S, target.timeout_s)
         self._client = http_client(
@@ -66,6 +68,8 @@ class Caller:
 
     def ask(self, target: Target, request: Request, model: str) -> Answer:
         """A reply that runs far past its asked length is cut off."""
+        if self.before_asking:
+            self.before_asking(request)
         call, api = Call(target, request, model), APIS[target.api]
         encoded, deadline = api.encode(call), time.monotonic() + self._limit_s
         headers = httpx.Headers({"Content-Type": encoded.content_type, **dict(encoded.headers)})
@@ -96,8 +100,7 @@ class Caller:
             raise self._unreachable(error) from None
         if reader:
             reader.fill(record)
-        self.input_tokens += record.input_tokens or request.input_tokens or 0
-        self.output_tokens += record.output_tokens or 0
+        self.spend(record.input_tokens or request.input_tokens or 0, record.output_tokens or 0)
         return Answer(200, scrub(str(fault or ""))[:500], fault.kind if fault else None, record)
 
     def _unreachable(self, error: httpx.HTTPError) -> MeasurementError:
