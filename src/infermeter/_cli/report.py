@@ -27,10 +27,8 @@ def main(
     json
         Print the result document; for several results, a list of them.
     """
-    import msgspec
-
     from infermeter._report.terminal import show, show_warnings
-    from infermeter._store.folder import load_result
+    from infermeter._store.folder import load_result, to_json
 
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm") and not html.is_char_device():
         raise InputError(f"--html {html} exists and is not an HTML file. Name a file such as report.html.")
@@ -46,9 +44,7 @@ def main(
         print(f"Wrote {html}", file=sys.stderr)
     if json:
         documents = [result.to_dict() for result in loaded]
-        sys.stdout.buffer.write(
-            msgspec.json.format(msgspec.json.encode(documents[0] if len(loaded) == 1 else documents)) + b"\n"
-        )
+        sys.stdout.buffer.write(to_json(documents[0] if len(loaded) == 1 else documents))
     for place, result in enumerate(loaded):
         if not html and not json:
             show(result, title=_labels(results)[place] if len(loaded) > 1 else "")

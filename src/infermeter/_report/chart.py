@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 Interval = tuple[float, float]
-RED = -1  # the colour of failures
+RED, GREY = -1, -8  # of failures, and of what is in the background; a series takes a colour from 0 up
 
 
 class Dot(NamedTuple):
@@ -26,7 +26,6 @@ class Line(Struct, frozen=True):
     style: Literal["curve", "band", "dots", "trace", "bars", "spans"]
     dots: list[Dot]
     colour: int = 0
-    faint: bool = False
     step: float | None = None  # a trace breaks where its dots lie further apart
 
 

@@ -12,9 +12,10 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from infermeter._model.escaping import printable
 from infermeter._model.result import Series
 from infermeter._report.table import Cell, Table, mark
-from infermeter._report.wording import encodable, number, printable
+from infermeter._report.wording import encodable, number
 
 STYLES = {"good": "green", "bad": "bold red", "warn": "yellow", None: ""}
 _WIDEST = 120

@@ -2,24 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
 from msgspec import structs
 
+from infermeter._model.comparison import Comparison
+from infermeter._model.escaping import printable
 from infermeter._model.figures import FIGURES
 from infermeter._model.result import Point, Result
 from infermeter._report import names, summary, svg
 from infermeter._report.chart import Chart, Guide
+from infermeter._report.comparison import comparison_caveats, comparison_tables, comparison_verdicts
 from infermeter._report.names import Names
 from infermeter._report.observation import observation_charts, observation_strips, query_table
 from infermeter._report.point_charts import distributions, over_time
 from infermeter._report.point_tables import point_tables
+from infermeter._report.study import study_charts
 from infermeter._report.sweep_charts import curves, sweep_charts
 from infermeter._report.table import Table, facts, mark, showable
 from infermeter._report.tables import tables
-from infermeter._report.wording import DASH, KINDS, plain, printable
+from infermeter._report.wording import DASH, KINDS, plain
 
 _POINTS_IN_DETAIL = 16
 _TIME_NOTE = "Seconds since the start. The warm-up comes first; the server's lines cover it, the client's do not."
@@ -33,7 +37,9 @@ class Section(NamedTuple):
     folded: Sequence[tuple[str, list["Section"]]] = ()  # opened by a click
 
 
-def write_html(results: list[Result], path: Path, comparison: Any = None, labels: Sequence[str] = ()) -> None:
+def write_html(
+    results: list[Result], path: Path, comparison: Comparison | None = None, labels: Sequence[str] = ()
+) -> None:
     """`labels` name the results where there are several."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
@@ -46,10 +52,15 @@ def write_html(results: list[Result], path: Path, comparison: Any = None, labels
     environment.globals.update(
         draw=svg.draw, swatch=svg.swatch, mark=mark, summary=summary, FIGURES=FIGURES, KINDS=KINDS
     )
+    if comparison and not labels:
+        labels = [comparison.base.name, comparison.new.name]
     labels = labels or [f"Result {place}" for place in range(1, len(results) + 1)]
     page = environment.get_template("page.html").render(
         results=[(label, result, _filled(_sections(result))) for label, result in zip(labels, results, strict=True)],
-        overlay=_filled(_overlay(results, labels)) if len(results) > 1 else [],
+        overlay=_filled(_overlay(results, labels, comparison)) if len(results) > 1 else [],
+        findings=[note.message for note in comparison.findings] if comparison else [],
+        gate=comparison_verdicts(comparison) if comparison else [],
+        doubts=comparison_caveats(comparison) if comparison else [],
         definitions=_definitions(results),
     )
     path.write_text(page, encoding="utf-8")
@@ -63,7 +74,10 @@ def _sections(result: Result) -> Iterator[Section]:
         yield Section("Pools and replicas", list(observation_charts(result)), brief)
         yield Section("Over time", list(observation_strips(result)), note=f"Times are in {zone}. A break is a gap.")
         rest += showable([query_table(result.observation)] if result.observation else [])
-    elif len(points) == 1 and result.kind != "predicted":
+    elif result.study:
+        yield Section("Fronts", list(study_charts(result, result.study)))
+        yield Section("Figures", tables=brief)
+    elif len(points) == 1 and not result.fitted_on:
         yield Section("Figures", tables=brief)
         yield from _point_sections(points[0])
     else:
@@ -96,15 +110,18 @@ def _details(points: Sequence[Point]) -> Section:
     return Section("Point by point", note=note, folded=folded)
 
 
-def _overlay(results: Sequence[Result], labels: Sequence[str]) -> Iterator[Section]:
+def _overlay(results: Sequence[Result], labels: Sequence[str], comparison: Comparison | None) -> Iterator[Section]:
     mixed = len({result.kind for result in results}) > 1
     drawn = [
         curve
         for label, result in zip(labels, results, strict=True)
+        if not result.study
         for curve in curves(structs.replace(result, fitted_on=[]), label + f" ({result.kind})" * mixed)
     ]
     note = "These results are of different kinds. They share the axes, but none is ranked against another."
     yield Section("Overlaid", list(sweep_charts(drawn)), note=note * mixed)
+    if comparison:
+        yield Section(f"From {labels[0]} (base) to {labels[1]} (new)", tables=comparison_tables(comparison))
 
 
 def _filled(sections: Iterable[Section]) -> list[Section]:
@@ -130,7 +147,7 @@ def _setup(result: Result) -> Table:
 
 def _definitions(results: Sequence[Result]) -> list[tuple[str, str]]:
     measured = {key for result in results for point in result.points for key, value in point.metrics.items() if value}
-    found = [(f"{names.with_unit(key)}", FIGURES[key].definition) for key in FIGURES if key in measured]
+    found = [(names.with_unit(key), FIGURES[key].definition) for key in FIGURES if key in measured]
     if any(point.slo and point.slo.attainment is not None for result in results for point in result.points):
         found.append(("Goodput, /s", "Requests that met every per-request rule / (first send to last end)."))
     return found

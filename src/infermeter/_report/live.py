@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
+from infermeter._model.escaping import printable
 from infermeter._model.progress import Listener, Progress
-from infermeter._report.wording import encodable, printable, quantity
+from infermeter._report.wording import encodable, quantity
 
 if TYPE_CHECKING:
     from rich.live import Live

@@ -25,11 +25,15 @@ _FLAWS = {
 
 
 class Names:
-    def __init__(self, points: Sequence[Point]) -> None:
+    def __init__(self, points: Sequence[Point], *, settings: bool = False) -> None:
+        """With `settings`, the points are told apart by those first: one load for all gets no column."""
         self._points = points
         self._cohorts = len({point.cohort for point in points}) > 1
         self._config = _varying([point.config for point in points])
         self._workload = _varying([point.workload for point in points])
+        self._loads = not settings or len({point.load for point in points}) > 1
+        if settings and not self._config:
+            self._config = list(dict.fromkeys(key for point in points for key in point.config))
         shapes = {point.load.shape for point in points}
         self.shape = shapes.pop() if len(shapes) == 1 else None
 
@@ -58,17 +62,31 @@ class Names:
             *([Column("Cohort", words=True)] if self._cohorts else []),
             *([Column("Settings", words=True)] if self._config else []),
             *(Column(_SHORT.get(key, key), "asked") for key in self._workload),
-            Column("Level") if self.shape else Column("Load", words=True),
-        ]
+            *([Column("Level") if self.shape else Column("Load", words=True)] if self._loads else []),
+        ] or [Column("Load", words=True)]
 
     def cells(self, point: Point) -> list[Cell]:
-        load, flaws = level(point) if self.shape else str(point.load), _flaws(point)
-        return [
+        texts = [
             *([point.cohort] if self._cohorts else []),
             *([settings({key: point.config[key] for key in self._config if key in point.config})] * bool(self._config)),
             *(plain(point.workload.get(key)) for key in self._workload),
-            Mark(f"{flaws} {load}", "bad" if point.valid is False else "warn") if flaws else load,
+            *([level(point) if self.shape else str(point.load)] if self._loads else []),
+        ] or [str(point.load)]
+        flaws = _flaws(point)
+        return [*texts[:-1], Mark(f"{flaws} {texts[-1]}", "bad" if "!" in flaws else "warn") if flaws else texts[-1]]
+
+    def shared(self) -> str:
+        """What has no column, because all points have it in common."""
+        common = [
+            part
+            for point in self._points[:1]
+            for part in (
+                "" if self._loads else str(point.load),
+                settings({key: value for key, value in point.config.items() if key not in self._config}),
+            )
+            if part
         ]
+        return f"All at {', '.join(common)}." if common else ""
 
     def footnote(self) -> str:
         used = "".join(_flaws(point) for point in self._points)
@@ -142,6 +160,10 @@ def busiest(points: Sequence[Point]) -> Point | None:
     """Of the points with drawing data, the one with the most requests in flight."""
     drawn = [point for point in points if charts(point)]
     return max(drawn, key=lambda point: figure(point.metrics, "peak_concurrency") or 0, default=None)
+
+
+def flawed(point: Point) -> bool:
+    return point.valid is False or not point.complete or bool(point.slo and point.slo.met is False)
 
 
 def _flaws(point: Point) -> str:

@@ -79,14 +79,13 @@ def trace(
     *,
     when: Callable[[float], str] = lambda time: quantity(time, "s"),
     step: float | None = None,
-    faint: bool = False,
 ) -> Line:
     """A long series is thinned to the highest value of each stretch, so that no peak is lost."""
     every = math.ceil(len(series) / _TRACE_DOTS) or 1
     stretches = (series[start : start + every] for start in range(0, len(series), every))
     kept = ((stretch[0][0], max(value for _, value in stretch)) for stretch in stretches)
-    dots = [Dot(time, value, "" if faint else when(time)) for time, value in kept]
-    return Line(name, "trace", dots, colour, faint, step and step * every)
+    dots = [Dot(time, value, when(time)) for time, value in kept]
+    return Line(name, "trace", dots, colour, step and step * every)
 
 
 def _server_name(name: str) -> str:

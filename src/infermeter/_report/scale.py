@@ -23,7 +23,7 @@ class Scale:
             if step < 1 and not axis.unit and all(float(value).is_integer() for value in values):
                 step = 1
             if not axis.extent:
-                low, high = math.floor(low / step) * step, math.ceil(high / step - 1e-9) * step
+                low, high = math.floor(low / step - 0.2 * (low > step)) * step, high + 0.06 * (high - low)
             ticks = [step * at for at in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
         self._low, self._high = (math.log(low), math.log(high)) if self.log else (low, high)
         self.ticks = [(tick, _tick_text(tick, axis.unit)) for tick in ticks] if axis.ticks is None else axis.ticks

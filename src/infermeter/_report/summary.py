@@ -8,7 +8,7 @@ from infermeter._model.result import Point, Result
 from infermeter._report import names
 from infermeter._report.names import Names
 from infermeter._report.table import Mark
-from infermeter._report.wording import KINDS, count, figure, number, plain, quantity
+from infermeter._report.wording import KINDS, count, figure, number, plain, quantity, span
 
 _PLACES_NAMED = 6
 
@@ -70,6 +70,14 @@ def verdicts(result: Result) -> list[Mark]:
 def headlines(result: Result) -> list[Headline]:
     """The few figures to remember, where one point stands for the result."""
     points = result.points
+    if plan := result.plan:
+        costs = {"Cost per hour": plan.cost_per_hour, "Per million output tokens": plan.cost_per_million_output_tokens}
+        ends = (plan.replicas_low, plan.replicas_high)
+        return [
+            Headline(number(plan.replicas), "" if None in ends else f"({span(*ends)})", "Replicas"),
+            Headline(number(plan.demand_rps), "requests/s", "Demand"),
+            *(Headline(number(cost.value), "", label) for label, cost in costs.items() if cost),
+        ]
     if result.study or len(Names(points).curves()) != 1:
         return []
     rate = names.throughput(points)
@@ -78,7 +86,7 @@ def headlines(result: Result) -> list[Headline]:
     if not (points := [point for point in points if names.present([point], rate)]):
         return []
     point = _best(points, rate)
-    found = [Headline(number(point.metrics[rate]), names.rate_unit(rate), "Throughput")]
+    found = [Headline(number(point.metrics[rate]), names.rate_unit(rate).removeprefix("output "), "Throughput")]
     if len(result.points) > 1:
         where = "Capacity" if result.capacity else "Highest throughput at"
         found.insert(
@@ -90,6 +98,14 @@ def headlines(result: Result) -> list[Headline]:
         ended = point.requests.ok + point.requests.failed
         found.append(Headline(number(point.requests.failed), f"of {ended:,}", "Failed"))
     return found
+
+
+def commands(result: Result) -> list[tuple[str, str]]:
+    """What to type next, and what for."""
+    found = [("To confirm it on a real server", result.plan.confirm)] if result.plan else []
+    recommended = result.study.recommended if result.study else []
+    found += [(f"To launch the setting recommended for {one.cohort}", one.command) for one in recommended]
+    return [(purpose, command) for purpose, command in found if command]
 
 
 def caveats(result: Result) -> list[Caveat]:

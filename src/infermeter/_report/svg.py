@@ -6,13 +6,15 @@ from itertools import pairwise
 
 from markupsafe import Markup, escape
 
-from infermeter._report.chart import RED, Axis, Chart, Dot, Line
+from infermeter._model.escaping import printable
+from infermeter._report.chart import GREY, RED, Axis, Chart, Dot, Line
 from infermeter._report.scale import Scale
-from infermeter._report.wording import printable, quantity
+from infermeter._report.wording import quantity
 
 _WIDTH = 1000  # of the stretched layer that holds lines and areas
 _NARROWEST = 280  # px; labels are spaced for a phone
 _CHARACTER = 6.5
+_STACKED = 4
 _MARKERS = (
     "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
     "M-3.6-3.6h7.2v7.2h-7.2z",
@@ -73,7 +75,8 @@ class _Drawing:
         for value, text in self.xs.ticks:
             x = self.percent(value)
             yield f'<line class="axis" x1="{x}" x2="{x}" y1="{height}" y2="{height + 4}"/>'
-            yield f'<text x="{x}" y="{height + 17}" text-anchor="middle">{_text(text)}</text>'
+            shown = f"{text} {chart.x.unit}" if chart.strip else text  # a strip has no room for a title
+            yield f'<text x="{x}" y="{height + 17}" text-anchor="middle">{_text(shown)}</text>'
         if not chart.strip:
             yield f'<text x="-44" y="-15">{_title(chart.y, self.ys)}</text>'
             yield f'<text x="50%" y="{height + 35}" text-anchor="middle">{_title(chart.x, self.xs)}</text>'
@@ -159,11 +162,16 @@ class _Drawing:
         moments: dict[float, list[str]] = {}
         for line in self.chart.lines:
             for dot in line.dots:
-                if line.style == "trace" and not line.faint:
+                if line.style == "trace":
                     text = f"{line.name}: {quantity(dot.y, self.chart.y.unit)}"
                     moments.setdefault(self.x(dot.x), [dot.tip]).append(text)
-                elif line.style != "trace" and dot.tip:
+                elif dot.tip:
                     tips.append((self.x(dot.x) / 10, None if line.style == "bars" else self.y(dot.y), dot.tip))
+        # Marks that lie on one another share a tip.
+        stacked: dict[tuple[float, float | None], list[str]] = {}
+        for x, y, text in tips:
+            stacked.setdefault((x, y), []).append(text)
+        tips = [(x, y, "\n\n".join(texts[:_STACKED])) for (x, y), texts in stacked.items()]
         tips += [(x / 10, None, "\n".join(texts)) for x, texts in moments.items()]
         return [(round(x, 2), y, "\n".join(map(printable, text.split("\n")))) for x, y, text in tips]
 
@@ -183,7 +191,7 @@ def _title(axis: Axis, scale: Scale) -> str:
 
 
 def _classes(line: Line) -> str:
-    return ("failed" if line.colour == RED else f"c{line.colour % _COLOURS}") + " faint" * line.faint
+    return {RED: "failed", GREY: "faint"}.get(line.colour, f"c{line.colour % _COLOURS}")
 
 
 def _marker(line: Line) -> str:
@@ -192,4 +200,4 @@ def _marker(line: Line) -> str:
 
 def _dashes(line: Line) -> str:
     """Marked curves differ by their markers, and traces by their dashes, so that colour is never all."""
-    return _DASHES[(line.colour if line.style == "trace" else line.colour // len(_MARKERS)) % len(_DASHES)]
+    return _DASHES[(line.colour if line.style == "trace" else max(line.colour, 0) // len(_MARKERS)) % len(_DASHES)]

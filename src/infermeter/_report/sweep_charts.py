@@ -95,6 +95,16 @@ def tip(point: Point, title: str, keys: Sequence[str], *, interval: bool = False
     return "\n".join(lines)
 
 
+def hollow_note(points: Sequence[Point]) -> str:
+    flaws = {
+        "miss the SLO": any(point.slo and point.slo.met is False for point in points),
+        "are invalid": any(point.valid is False for point in points),
+        "ended early": not all(point.complete for point in points),
+    }
+    found = [flaw for flaw, present in flaws.items() if present]
+    return f"Hollow points {' or '.join(found)}." if found else ""
+
+
 def _latency_key(points: Sequence[Point], name: str, predicted: bool) -> str:
     """The statistic that the SLO bounds; else, for a prediction, one that all curves have; else the usual one."""
     ruled = [rule.key for point in points if point.slo for rule in point.slo.rules if rule.key.startswith(f"{name}.")]
@@ -121,7 +131,7 @@ def _chart(title: str, drawn: Sequence[Curve], x: str, y: str, shape: str | None
             dot.y_range for line in lines if line.style == "band" for dot in line.dots
         ),
         "Whiskers span the repeats.": any(dot.y_range for line in lines if line.style != "band" for dot in line.dots),
-        "Hollow points are invalid, partial or outside the SLO.": any(dot.hollow for dot in every),
+        hollow_note(points): any(dot.hollow for dot in every),
     }
     x_axis = Axis(_LEVEL_AXES[shape], may_log=True) if shape else axis(x)
     note = " ".join(text for text, applies in notes.items() if applies)
@@ -141,7 +151,7 @@ def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) 
         "knee" * knee if x_key == _LEVEL else names.level(point) if labelled and curve.joined else "",
         x_range=ends(point, x_key),
         y_range=ends(point, y_key, interval=curve.predicted),
-        hollow=point.valid is False or not point.complete or bool(point.slo and point.slo.met is False),
+        hollow=names.flawed(point),
         ring=knee,
     )
 

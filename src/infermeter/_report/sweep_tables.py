@@ -48,8 +48,9 @@ def by_point(
     *,
     note: str = "",
     brief: bool = True,
+    named: Names | None = None,
 ) -> Table:
-    named = Names(points)
+    named = named or Names(points)
     rows = [[*named.cells(point), *cells(point)] for point in points]
     return Table(title, [*named.columns(), *columns], rows, keys=len(named.columns()), note=note, brief=brief)
 

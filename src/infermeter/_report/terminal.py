@@ -6,7 +6,8 @@ from infermeter._model.result import Result
 from infermeter._report import names
 from infermeter._report.console import STYLES, Screen
 from infermeter._report.names import Names
-from infermeter._report.summary import answers, caveats, subject, verdicts
+from infermeter._report.summary import Caveat, answers, caveats, commands, subject, verdicts
+from infermeter._report.table import Mark
 from infermeter._report.tables import tables
 
 _PLOTS = {"output_tps": "Output tokens per second", "request_rps": "Requests per second"}
@@ -18,22 +19,35 @@ def show(result: Result, title: str = "") -> None:
     if title:
         screen.line()
         screen.line(screen.text(f"== {title} ==", "bold cyan"))
-    for place, answer in enumerate(answers(result)):
-        screen.line(screen.text(answer, "" if place else "bold"))
-    screen.line()
-    if about := subject(result):
-        screen.line(screen.text(about, "dim"))
-    screen.line(screen.text(" ").join(screen.text(f"{text}.", STYLES[tone]) for text, tone in verdicts(result)))
+    show_opening(screen, answers(result), [subject(result)], verdicts(result))
     for table in tables(result):
         if table.brief:
             screen.table(table)
     _show_plots(screen, result)
+    for purpose, command in commands(result):
+        screen.line()
+        screen.line(screen.text(purpose, "bold"))
+        screen.unwrapped(screen.text(command))
 
 
 def show_warnings(result: Result) -> None:
     """Print the warnings of the result and of its points to stderr."""
+    show_caveats(caveats(result))
+
+
+def show_opening(screen: Screen, conclusions: list[str], subjects: list[str], marks: list[Mark]) -> None:
+    for place, conclusion in enumerate(conclusions):
+        screen.line(screen.text(conclusion, "" if place else "bold"))
+        screen.line()
+    for line in filter(None, subjects):
+        screen.line(screen.text(line, "dim"))
+    if marks:
+        screen.line(screen.text(" ").join(screen.text(f"{text}.", STYLES[tone]) for text, tone in marks))
+
+
+def show_caveats(found: list[Caveat]) -> None:
     screen = Screen(sys.stderr)
-    for code, message, places in caveats(result):
+    for code, message, places in found:
         screen.line()
         screen.line(screen.text(f"Warning: {code}", "yellow"), screen.text(f" {places}", "dim"))
         screen.line(screen.text(message), indent=2)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +13,6 @@ KINDS = {
     "observed": "Observed from telemetry, no load sent",
 }
 _ASCII = str.maketrans("–−×·✗─│▁▂▃▄▅▆▇█", "--x|x-|__====##")
-# Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """One line that cannot steer a terminal or garble its neighbours."""
-    return _UNPRINTABLE.sub(lambda found: " " if found[0] in "\t\r\n" else ascii(found[0])[1:-1], text)
 
 
 def numeric(value: object) -> float | None:

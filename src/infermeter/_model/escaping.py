@@ -1,0 +1,21 @@
+"""Keeps users' and servers' text as text, wherever it is shown."""
+
+import re
+
+# Control characters, the marks that reverse the direction of text, halves of surrogate pairs, and what XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?!\d)")
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;", "://": "&#58;//", "www.": "www&#46;"}
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal or garble its neighbours."""
+    return _UNPRINTABLE.sub(lambda found: " " if found[0] in "\t\r\n" else ascii(found[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    """Nothing in it starts markup, HTML, a link or a mention."""
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(text))
+    for characters, entity in _ENTITIES.items():
+        escaped = escaped.replace(characters, entity)
+    return escaped

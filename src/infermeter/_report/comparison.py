@@ -1,0 +1,119 @@
+"""A comparison in the terminal and as Markdown."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from infermeter._model.comparison import Change, Comparison, PointComparison, Side
+from infermeter._model.escaping import markdown_text
+from infermeter._model.slo import ERRORS
+from infermeter._report import names
+from infermeter._report.console import Screen
+from infermeter._report.summary import Caveat
+from infermeter._report.table import Cell, Column, Mark, Table, Tone, facts, mark, showable
+from infermeter._report.terminal import show_caveats, show_opening
+from infermeter._report.wording import DASH, number, numeric
+
+_TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "changed": "warn"}
+_GATES = {True: Mark("passed", "good"), False: Mark("failed", "bad"), None: Mark("undecided", "warn")}
+
+
+def show_comparison(comparison: Comparison) -> None:
+    """The figures go to stdout, the warnings to stderr."""
+    screen = Screen(sys.stdout)
+    answers = [note.message for note in comparison.findings]
+    show_opening(screen, answers, comparison_sides(comparison), comparison_verdicts(comparison))
+    for table in comparison_tables(comparison):
+        screen.table(table)
+    sys.stdout.flush()
+    show_caveats(comparison_caveats(comparison))
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    blocks = [
+        "## infermeter compare",
+        *(markdown_text(note.message) for note in comparison.findings),
+        *(_markdown_cell(verdict) for verdict in comparison_verdicts(comparison)),
+        "\n".join(f"- {markdown_text(side)}" for side in comparison_sides(comparison)),
+        *(f"> **Warning:** {markdown_text(note.message)}" for note in comparison.warnings),
+        *(_markdown_table(table) for table in comparison_tables(comparison)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def comparison_sides(comparison: Comparison) -> list[str]:
+    def describe(side: Side) -> str:
+        return f"{side.name} ({', '.join(filter(None, [side.kind, side.model, side.created]))})"
+
+    return [f"Base: {describe(comparison.base)}", f"New: {describe(comparison.new)}"]
+
+
+def comparison_verdicts(comparison: Comparison) -> list[Mark]:
+    text, tone = _GATES[comparison.passed]
+    return [Mark(f"Gate {text}", tone)] if comparison.rules else []
+
+
+def comparison_caveats(comparison: Comparison) -> list[Caveat]:
+    return [Caveat(note.code, note.message) for note in comparison.warnings]
+
+
+def comparison_tables(comparison: Comparison) -> list[Table]:
+    unmatched = {"Only in base": comparison.only_in_base, "Only in new": comparison.only_in_new}
+    lonely = facts("Points without a match", ((side, "; ".join(points)) for side, points in unmatched.items()))
+    return showable([_gates(comparison), lonely, *map(_changes, comparison.points)])
+
+
+def _gates(comparison: Comparison) -> Table:
+    rows: list[list[Cell]] = [
+        [point.name, gate.rule, _GATES[gate.passed], gate.message]
+        for point in comparison.points
+        for gate in point.gates
+    ]
+    return Table("Gates", [Column(label, words=True) for label in ("At", "Rule", "Verdict", "Why")], rows)
+
+
+def _changes(point: PointComparison) -> Table:
+    columns = [
+        Column("", words=True),
+        *map(Column, ["Base", "New", "Change", "95% interval"]),
+        Column("Verdict", words=True),
+    ]
+    note = f"Repeats: {point.base_repeats} of base, {point.new_repeats} of new."
+    return Table(f"At {point.name}", columns, [list(_change_cells(change)) for change in point.changes], note=note)
+
+
+def _change_cells(change: Change) -> Iterator[Cell]:
+    """A change in the share of errors is a difference, in percentage points."""
+    errors = change.key == ERRORS
+    unit, suffix = ("share", " pt") if errors else (names.unit(change.key), "%")
+    yield "Failed requests" if errors else names.with_unit(change.key)
+    yield from (number(change.base, unit), number(change.new, unit), _signed(change.change, suffix))
+    yield (
+        DASH
+        if change.low is None and change.high is None
+        else f"{_signed(change.low)} to {_signed(change.high, suffix)}"
+    )
+    yield Mark(change.verdict, _TONES.get(change.verdict))
+
+
+def _signed(share: float | None, suffix: str = "") -> str:
+    if (amount := numeric(share)) is None:
+        return DASH
+    return f"{100 * amount:+z,.{0 if abs(amount) >= 1 else 1}f}{suffix}"
+
+
+def _markdown_cell(cell: Cell) -> str:
+    text, tone = mark(cell)
+    return f"**{markdown_text(text)}**" if tone else markdown_text(text)
+
+
+def _markdown_table(table: Table) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [
+        f"### {markdown_text(table.title)}\n",
+        line(markdown_text(column.label) for column in table.columns),
+        line("---" if column.words else "---:" for column in table.columns),
+        *(line(map(_markdown_cell, row)) for row in table.rows),
+    ]
+    return "\n".join(lines) + f"\n\n{markdown_text(table.note)}" * bool(table.note)
