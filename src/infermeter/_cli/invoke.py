@@ -4,43 +4,68 @@ import importlib
 import itertools
 import re
 import sys
+import textwrap
+from typing import TYPE_CHECKING
 
 from cyclopts import App, CycloptsError, Parameter
 
 from infermeter._cli.config import with_config
+from infermeter._cli.main import COMMANDS
 from infermeter._model import secrets
 from infermeter._model.errors import InfermeterError, InputError, unknown
+
+if TYPE_CHECKING:
+    from cyclopts.help import HelpPanel
+    from rich.console import Console, ConsoleOptions
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def command_app(name: str) -> App:
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
     module = importlib.import_module(f"infermeter._cli.{'import_' if name == 'import' else name.replace('-', '_')}")
-    return App(
-        name=name,
-        default_command=module.main,
-        default_parameter=Parameter(negative=()),
+    return App(name=name, default_command=module.main, default_parameter=Parameter(negative=()), version_flags=())
+
+
+def root_app(*names: str) -> App:
+    root = App(
+        name="infermeter",
         version_flags=(),
         help_format="plaintext",
+        help_formatter=_format_help,
+        help_epilogue="--config FILE reads flags from YAML; those on the command line win.",
         result_action="return_value",
     )
+    for name in names:
+        root.command(command_app(name))
+    return root
 
 
-def invoke(name: str, words: list[str], known: list[str]) -> int:
+def invoke(name: str, words: list[str]) -> int:
     _remember_secrets([name, *words])
     try:
-        if name not in known:
-            raise unknown("command", name, known)
-        app = command_app(name)
-        root = App(name="infermeter", version_flags=(), result_action="return_value")
-        root.command(app)
+        root = root_app(name)
         try:
-            return int(root([name, *with_config(app, words)], print_error=False, exit_on_error=False) or 0)
+            return int(root([name, *with_config(root[name], words)], print_error=False, exit_on_error=False) or 0)
         except CycloptsError as error:
             raise InputError(f"{error}\nSee: infermeter {name} --help") from None
     except InfermeterError as error:
         print(f"Error: {_CONTROLS.sub(' ', secrets.scrub(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+
+
+def _format_help(console: "Console", options: "ConsoleOptions", panel: "HelpPanel") -> None:
+    """Two plain columns, which stay readable at a width of 80."""
+    console.out(f"{panel.title}:", style="bold", highlight=False)
+    for entry in panel.entries:
+        text = "".join(part.text for part in console.render(entry.description or "", options.update(width=10_000)))
+        default = f" (default {entry.default})" if entry.default not in (None, "False", "None") else ""
+        names = f"  {', '.join(entry.all_options)}"
+        lines = textwrap.wrap(" ".join(text.split()) + default, min(options.max_width, 120) - 24) or [""]
+        console.out(f"{names:23} " if len(names) < 24 else f"{names}\n{'':24}", style="cyan", end="", highlight=False)
+        console.out(f"\n{'':24}".join(lines), highlight=False)
+    console.out("")
 
 
 def _remember_secrets(words: list[str]) -> None:

@@ -54,4 +54,4 @@ def _dispatch(words: list[str]) -> int:
         return 0
     from infermeter._cli.invoke import invoke
 
-    return invoke(words[0], words[1:], list(COMMANDS))
+    return invoke(words[0], words[1:])

@@ -166,9 +166,7 @@ def parse_target(url: str, flags: TargetFlags) -> Target:
     api = _parse_api(flags, urls[0], "kserve-grpc" if url.startswith(("grpc://", "grpcs://")) else "chat")
     for flag, apis in _API_FLAGS.items():
         if flags.get(flag) and api not in apis:
-            raise InputError(
-                f"--{flag.replace('_', '-')} has no effect on --api {api}. It is for {' and '.join(apis)}."
-            )
+            raise InputError(f"--{flag.replace('_', '-')} is not for --api {api}, only for {' and '.join(apis)}.")
     if "audio_format" in flags:
         parse_audio_format(flags["audio_format"])
     times: dict[str, Any] = {

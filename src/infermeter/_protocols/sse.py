@@ -29,7 +29,7 @@ class EventSplitter:
         # Nearly every piece is exactly one event of one line.
         end = len(piece) - 2
         if self._idle and piece.find(_LF) == end and piece[:6] == b"data: " and piece[-1] == _LF and _CR not in piece:
-            return [piece[6:end]]
+            return [piece[6:end]] if end > 6 else []
         if not piece:
             return []
         if self._after_cr:

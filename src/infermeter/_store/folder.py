@@ -137,13 +137,17 @@ def read_records(path: Path) -> Iterator[Record]:
                 yield decode(line)
 
 
+def read_measurements(folder: Path) -> list[Measurement]:
+    files = [file for file in (folder / MEASUREMENTS).glob("*.json") if file.stem.isdigit()]
+    return [_convert(read_json(file), Measurement, file) for file in sorted(files, key=lambda file: int(file.stem))]
+
+
 def read_measured(folder: Path) -> list[tuple[Measurement, Point]]:
     """Every measurement with its point, computed anew from the records."""
     from infermeter._metrics.point import summarize  # NumPy is slow to import, and showing a result needs none
     from infermeter._metrics.tally import Tally
 
-    files = [file for file in (folder / MEASUREMENTS).glob("*.json") if file.stem.isdigit()]
-    measurements = {found.number: found for found in (_convert(read_json(file), Measurement, file) for file in files)}
+    measurements = {measurement.number: measurement for measurement in read_measurements(folder)}
     points = {}
     for number, records in itertools.groupby(read_records(folder), lambda record: record.measurement):
         if number in measurements:
@@ -153,7 +157,7 @@ def read_measured(folder: Path) -> list[tuple[Measurement, Point]]:
             points[number] = summarize(tally, measurements[number])
     return [
         (measurement, points.get(number) or summarize(Tally(measurement.spec), measurement))
-        for number, measurement in sorted(measurements.items())
+        for number, measurement in measurements.items()
     ]
 
 

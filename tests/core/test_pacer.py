@@ -1,0 +1,146 @@
+"""Load shapes on a virtual clock."""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infermeter._load.pacer import Pacer, Share
+from infermeter._model.load import parse_extent, parse_loads
+
+
+@dataclass
+class Conversations:
+    turns: int = 1
+    offsets_s: list | None = None
+
+    def requests_before(self, conversation):
+        return conversation * self.turns
+
+
+def play(service_s=1.0, workload=None, share=None, think_s=0.0, **flags):
+    """Every ticket with its start and end, in order of start."""
+    workload = workload or Conversations()
+    (load,) = parse_loads(flags, trace=workload.offsets_s is not None)
+    pacer = Pacer(load, parse_extent({"warmup": 0} | flags), 7, workload, share)
+    now, open_, sent = 0.0, [], []
+    while not pacer.done:
+        while ticket := pacer.take(now):
+            sent.append((ticket, now, now + service_s))
+            heapq.heappush(open_, (now + service_s, len(sent), ticket))
+        if pacer.between_bursts:
+            pacer.start_burst(now)
+        elif open_ and open_[0][0] <= pacer.next_due():
+            now, _, ticket = heapq.heappop(open_)
+            pacer.finish(ticket, now, think_s=think_s)
+        elif not pacer.done:
+            now = pacer.next_due()
+    return sent
+
+
+def starts(sent):
+    return [start for _, start, _ in sent]
+
+
+def in_flight(sent, at):
+    return sum(start <= at < end for _, start, end in sent)
+
+
+def test_a_constant_rate_does_not_drift():
+    assert starts(play(0.001, rate=200, arrival="constant", requests=2000)) == [i / 200 for i in range(2000)]
+
+
+@pytest.mark.parametrize(("arrival", "variation"), [("poisson", 1), ("gamma:4", 0.5), ("gamma:0.25", 2)])
+def test_random_gaps_have_their_shape_and_exactly_the_rate(arrival, variation):
+    times = starts(play(0.001, rate=100, arrival=arrival, duration="200s"))
+    assert len(times) == 20_000 and 199 < times[-1] < 200
+    assert np.diff(times).std() * 100 == pytest.approx(variation, rel=0.05)
+
+
+def test_the_wait_for_a_slot_is_kept_apart():
+    last, start, _ = play(0.5, rate=10, arrival="constant", max_in_flight=1, requests=8)[-1]
+    assert (last.due_s, last.ready_s, start) == (0.7, 3.5, 3.5)
+
+
+def test_a_backlog_is_not_sent_after_the_duration():
+    assert starts(play(1.0, rate=10, arrival="constant", max_in_flight=1, duration="2.5s")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("warmup", [16, "2s"])
+def test_warm_up_hands_over_without_draining(warmup):
+    sent = play(concurrency=8, warmup=warmup, requests=64)
+    assert [ticket.warmup for ticket, _, _ in sent] == [True] * 16 + [False] * 64
+    assert {in_flight(sent, tenth / 10) for tenth in range(100)} == {8}
+
+
+def test_warm_up_does_not_change_the_measured_arrivals():
+    cold, warm = (play(rate=5, requests=20, warmup=warmup) for warmup in (0, 10))
+    assert starts(warm)[10:] == pytest.approx([2 + start for start in starts(cold)])
+
+
+def test_a_closed_loops_duration_starts_after_the_warm_up():
+    assert starts(play(concurrency=1, warmup=2, duration="3s")) == [0, 1, 2, 3, 4]
+
+
+def test_a_burst_waits_for_all_and_is_one_by_default():
+    assert starts(play(burst=3)) == [0, 0, 0]
+    assert starts(play(burst=3, requests=7, warmup=1)) == [0, 1, 1, 1, 2, 2, 2, 3]
+
+
+def test_each_client_keeps_its_own_pace_and_phase():
+    sent = play(0.01, clients=4, client_rate=20, duration="1s")
+    by_client = [[start for ticket, start, _ in sent if ticket.seat == seat] for seat in range(4)]
+    assert all(np.diff(times) == pytest.approx([0.05] * 19) for times in by_client)
+    assert [int(times[0] * 80 + 1) - seat in (0, 1) for seat, times in enumerate(by_client)] == [True] * 4
+    assert len({times[0] for times in by_client}) == 4
+
+
+def test_a_slow_client_waits_for_its_own_request():
+    sent = play(0.3, clients=1, client_rate=10, requests=3)
+    assert [ticket.ready_s - ticket.due_s for ticket, _, _ in sent] == pytest.approx([0, 0.2, 0.4])
+
+
+def test_turns_wait_for_the_last_and_for_the_think_time():
+    sent = play(workload=Conversations(turns=3), think_s=0.5, concurrency=1, requests=5)
+    assert [(t.conversation, t.turn, start) for t, start, _ in sent] == [
+        (0, 0, 0),
+        (0, 1, 1.5),
+        (0, 2, 3),
+        (1, 0, 4),
+        (1, 1, 5.5),
+    ]
+
+
+def test_a_trace_plays_on_its_clock_at_the_speed_asked():
+    assert starts(play(workload=Conversations(offsets_s=[0, 1, 5, 9]), speed=2, duration="3s")) == [0, 0.5, 2.5]
+
+
+def test_a_ramp_of_rate_follows_its_integral():
+    times = starts(play(0.001, rate=100, arrival="constant", stages="0..1:10s,0:5s,0.5:2s"))
+    assert [sum(start < edge for start in times) for edge in (5, 10, 15, 17)] == [125, 500, 500, 600]
+
+
+def test_a_ramp_of_concurrency_adds_and_drops_users():
+    sent = play(0.01, concurrency=10, stages="0..1:10s,0.2:5s")
+    assert [in_flight(sent, at) for at in (0.205, 3.005, 9.905, 12.005, 15.5)] == [0, 3, 10, 2, 0]
+
+
+@given(
+    st.sampled_from([{"concurrency": 5}, {"burst": 5}, {"rate": 3}, {"clients": 5, "client_rate": 2}]),
+    st.integers(1, 40),
+    st.integers(1, 5),
+    st.integers(1, 3),
+    st.integers(0, 7),
+)
+def test_workers_share_the_same_requests_out_exactly_once(load, requests, workers, turns, warmup):
+    def tickets(share):
+        sent = play(0.1, Conversations(turns), share, requests=requests, warmup=warmup, **load)
+        return [(t.index, t.conversation, t.turn, t.due_s if "rate" in load else math.inf) for t, _, _ in sent]
+
+    alone = sorted(tickets(Share()))
+    assert [index for index, *_ in alone] == list(range(-warmup, requests))
+    assert sorted(ticket for worker in range(workers) for ticket in tickets(Share(worker, workers))) == alone
