@@ -1,20 +1,31 @@
 """Results to draw, computed from made-up records."""
 
 import random
+from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from infermeter._metrics.point import summarize
 from infermeter._metrics.tally import Tally
+from infermeter._model.capacity import Capacity, Trial
+from infermeter._model.comparison import Change, Comparison, Gate, PointComparison, Side
 from infermeter._model.load import Load
+from infermeter._model.note import Note
+from infermeter._model.observation import Buckets, Group, Observation, Query
+from infermeter._model.plan import Plan, Range
 from infermeter._model.record import Record
-from infermeter._model.result import Point, Result
+from infermeter._model.result import Counts, Point, Result, Spread
 from infermeter._model.slo import parse_slo
 from infermeter._model.spec import ClientFacts, Measurement, Spec
+from infermeter._model.study import FailedTrial, Recommendation, Study
 from infermeter._model.workload import WorkloadSpec
 
 TARGET = {"url": "http://localhost:8000/v1/chat/completions", "api": "chat", "model": "tiny"}
+SLO = ("ttft.p95<100ms", "e2e<500ms", "errors<1%")
 
 
+@cache
 def point(level: int = 8, *, requests: int = 120, fail_every: int = 0, slo: tuple[str, ...] = ()) -> Point:
     """A closed loop on a server whose tokens slow down with the load."""
     load = Load(shape="concurrency", level=level)
@@ -35,3 +46,108 @@ def point(level: int = 8, *, requests: int = 120, fail_every: int = 0, slo: tupl
 
 def result(*points: Point, **fields: Any) -> Result:
     return Result(**{"kind": "measured", "job": "run", "target": TARGET, "points": list(points)} | fields)
+
+
+def sweep() -> list[Point]:
+    return [point(level, requests=64, slo=SLO) for level in (1, 2, 4, 8, 16, 32)]
+
+
+def with_spread(point: Point, *ends: str) -> Point:
+    """A tenth to either side of the main figures, as (min, max) or (low, high)."""
+    values = {key: point.figure(key) for key in ("output_tps", "ttft_ms.mean", "tpot_ms.mean", "e2e_ms.mean")}
+    spread = {key: Spread(**{ends[0]: 0.9 * value, ends[1]: 1.1 * value}) for key, value in values.items()}
+    return replace(point, spread=spread)
+
+
+def observation(text: str = "pool") -> Result:
+    """Two replicas of one pool. Samples are missing from the third minute to the fifth."""
+    metrics = {
+        "requests": 600.4,
+        "request_rps": 1.0,
+        "ttft_ms": {"n": 600, "mean": 180.0, "p95": 299.0, "p95_bucket": [250, 300]},
+        "queue_ms": {"n": 600, "mean": 5.0, "p95": 9000.0, "p95_bucket": [9000, None]},
+        "kv_usage": {"mean": 0.25, "max": 0.5},
+        "finish_reasons": {text: 600.4},
+        "gpu_xid_errors": None,
+    }
+    series = {"running": [(60.0 * minute, minute % 4) for minute in (0, 1, 2, 6, 7, 8, 9, 10)]}
+    buckets = {"ttft_ms": Buckets([100, 250, 300, 1000], [50, 400, 122, 28, 0])}
+    seen = Observation(
+        start="2026-01-05T09:00:00+01:00",
+        end="2026-01-05T09:10:00+01:00",
+        duration_s=600,
+        step_s=60,
+        declared={text: text},
+        queries=[Query(purpose=text, promql=text, error=text)],
+    )
+    return Result(
+        kind="observed",
+        job="observe",
+        observation=seen,
+        pools=[Group(name=text, replicas=2, metrics=metrics, buckets=buckets, series=series)],
+        replicas=[Group(name=f"{text}-{n}", pool=text, metrics=metrics, series=series) for n in (1, 2)],
+    )
+
+
+def study(text: str = "fast") -> Result:
+    points = [
+        replace(one, load=Load(shape="concurrency", level=8), cohort=cohort, config={"slots": slots, text: text})
+        for cohort in ("chat", text)
+        for slots, one in enumerate(sweep()[:3], 1)
+    ]
+    found = Study(
+        recommended=[Recommendation(cohort="chat", point=2, command=f"engine --slots 3 --name {text}")],
+        failed=[FailedTrial(config={"slots": 99}, cause="out_of_memory", message=text, log="logs/4.log")],
+    )
+    return result(*(replace(one, pareto=one.config["slots"] > 1) for one in points), job="tune", study=found)
+
+
+def comparison(text: str = "new") -> Comparison:
+    changes = [
+        Change(key="ttft_ms.p95", base=80.0, new=92.0, change=0.15, low=0.121, high=0.179, verdict="worse"),
+        Change(key="errors", base=0.0, new=0.02, change=0.02),
+    ]
+    gate = Gate(rule="ttft.p95>+10%", passed=False, message=text)
+    return Comparison(
+        base=Side(name="base", kind="measured"),
+        new=Side(name=text, kind="measured", model=text),
+        findings=[Note("worse", "TTFT got worse.")],
+        warnings=[Note("differs", text)],
+        points=[PointComparison(name=text, load=point().load, changes=changes, gates=[gate])],
+        only_in_base=["concurrency 64"],
+        rules=[gate.rule],
+        passed=False,
+    )
+
+
+def kinds(text: str = "tiny") -> dict[str, Result]:
+    """One result of each kind, with `text` wherever a user or a server chooses the words."""
+    common: dict[str, Any] = {"target": TARGET | {"model": text}, "command": f"infermeter run --model {text}"}
+    run = point(fail_every=17, slo=SLO)
+    telemetry = {f"{text}.running": [(0.0, 1.0), (3.0, 8.0)], "gpu_util": [(0.0, 0.1), (3.0, 0.9)]}
+    run = replace(
+        run,
+        error_messages={"http_503": text},
+        warnings=[Note("short_replies", text)],
+        server={"roles": {text: {"peak_running": 8}}},
+        charts=replace(run.charts, server=telemetry),
+        turns=[{"turn": turn, "ttft_ms": run.metrics["ttft_ms"]} for turn in (1, 2)],
+    )
+    trials = [Trial(level=8, met=True), Trial(level=16, met=False, reason=text, abandoned=True)]
+    predicted = [replace(with_spread(one, "low", "high"), charts=None, valid=None) for one in sweep()]
+    speech = {"audio_ttfp_ms": {"mean": 437.0, "p99": 1833.0}, "audio_rtf": {"mean": 0.34}, "audio_throughput": 23.5}
+    plan = Plan(replicas=3, replicas_low=3, demand_rps=40.0, cost_per_hour=Range(6.0, 6.0, None), confirm=text)
+    return {
+        "run": result(run, **common),
+        "sweep": result(*(with_spread(one, "min", "max") for one in sweep()), kind="simulated", **common),
+        "cohorts": result(*(replace(point(), cohort=name) for name in ("all", "chat", text)), **common),
+        "speech": result(*(Point(load=one.load, metrics=speech) for one in sweep()), provenance=[{"file": text}]),
+        "capacity": result(*sweep(), capacity=Capacity(level=8, trials=trials), findings=[Note("capacity", text)]),
+        "observation": observation(text),
+        "study": study(text),
+        "prediction": result(*predicted, kind="predicted", fitted_on=sweep()[::2], **common),
+        "plan": result(predicted[2], kind="predicted", fitted_on=sweep()[::2], plan=plan, **common),
+        "all failed": result(point(requests=8, fail_every=1, slo=SLO), **common),
+        "nothing sent": result(Point(load=run.load, requests=Counts(), complete=False), complete=False),
+        "no points": result(complete=False),
+    }

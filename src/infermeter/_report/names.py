@@ -103,6 +103,11 @@ def label(key: str) -> str:
     return f"{FIGURES[name].label if name in FIGURES else name} {statistic}".strip()
 
 
+def in_a_sentence(key: str) -> str:
+    text = label(key)
+    return text if text[:2].isupper() else text[:1].lower() + text[1:].replace(" to end", "-to-end")
+
+
 def unit(key: str) -> str:
     name = key.partition(".")[0]
     return FIGURES[name].unit if name in FIGURES else ""

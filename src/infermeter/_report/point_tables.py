@@ -112,10 +112,10 @@ def _slo(point: Point) -> Table:
         if slo.attainment is not None:
             rows.append(["Within all per-request rules", f"{number(slo.attainment, 'share')} of requests", ""])
             rows.append(["Goodput", quantity(slo.goodput_rps, "requests/s"), ""])
-        if len(rows) > 1:
+        if slo.rules and len(rows) > 1:
             rows.append(["The SLO as a whole", "", verdict(slo.met)])
     columns = [Column("Rule", words=True), Column("Value"), Column("Verdict", words=True)]
-    return Table("SLO", columns, rows, note=WAIT_NOTE)
+    return Table("SLO", columns, rows, note=WAIT_NOTE if slo and slo.rules else "")
 
 
 def _spread(point: Point) -> Table:

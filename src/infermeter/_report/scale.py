@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from infermeter._report.chart import Axis
 
 _LOG_FROM = 15  # the ratio of the highest value to the lowest
-_TICKS = 5
+_TICKS = 6
 
 
 class Scale:
@@ -19,14 +19,14 @@ class Scale:
         else:
             low = min(low, 0) if axis.from_zero and not axis.extent else low
             high = high if high - low > abs(low) * 1e-9 else low + (abs(low) or 1)
-            step = _round_step((high - low) / _TICKS)
+            step = _round_step((high - low) / (_TICKS if high < 1000 else _TICKS - 1))
             if step < 1 and not axis.unit and all(float(value).is_integer() for value in values):
                 step = 1
             if not axis.extent:
                 low, high = math.floor(low / step - 0.2 * (low > step)) * step, high + 0.06 * (high - low)
             ticks = [step * at for at in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
         self._low, self._high = (math.log(low), math.log(high)) if self.log else (low, high)
-        self.ticks = [(tick, _tick_text(tick, axis.unit)) for tick in ticks] if axis.ticks is None else axis.ticks
+        self.ticks = [(tick, _tick_text(tick, axis.unit, high)) for tick in ticks] if axis.ticks is None else axis.ticks
 
     def __call__(self, value: float) -> float:
         """From 0 to 1."""
@@ -52,10 +52,10 @@ def _log_ticks(low: float, high: float, values: Sequence[float]) -> list[float]:
     return ticks[:: math.ceil(len(ticks) / 8)]
 
 
-def _tick_text(value: float, unit: str) -> str:
+def _tick_text(value: float, unit: str, highest: float) -> str:
     if unit == "share":
         return f"{100 * value:z.6g}%"
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= 10 * size or (abs(value) >= size > 1e3):
+        if highest >= 30_000 and abs(value) >= size:
             return f"{value / size:.6g}{suffix}"
     return f"{value:z,.6g}"

@@ -30,8 +30,8 @@ class _Entry(NamedTuple):
 def study_tables(result: Result, study: Study) -> Iterator[Table]:
     for cohort, entries in _cohorts(result, study).items():
         best = [entry for entry in entries if entry.standing != "behind"]
-        yield _table(f"The Pareto front of {cohort}", best, study, brief=True)
-        yield _table(f"Every setting of {cohort}", entries, study, brief=False)
+        yield _table(f"Pareto front, cohort {cohort}", best, study, brief=True)
+        yield _table(f"Every setting, cohort {cohort}", entries, study, brief=False)
     rows: list[list[Cell]] = [
         [settings(trial.config), Mark(trial.cause.replace("_", " "), "bad"), f"{trial.message} {_log(trial.log)}"]
         for trial in study.failed
@@ -56,7 +56,7 @@ def study_charts(result: Result, study: Study) -> Iterator[Chart]:
         ]
         points = [entry.point for entry in entries]
         note = f"Lower and further right is better. Point at a mark for its settings. {hollow_note(points)}"
-        yield Chart(f"The Pareto front of {cohort}", x, y, lines, limits(points, study.latency), note)
+        yield Chart(f"Pareto front, cohort {cohort}", x, y, lines, limits(points, study.latency), note)
 
 
 def _cohorts(result: Result, study: Study) -> dict[str, list[_Entry]]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from infermeter._model.note import Note
 from infermeter._model.result import Point, Result
+from infermeter._model.study import Study
 from infermeter._report import names
 from infermeter._report.names import Names
 from infermeter._report.table import Mark
@@ -44,6 +45,9 @@ def answers(result: Result) -> list[str]:
         return [f"{count(len(result.replicas), 'replica')} in {count(len(result.pools), 'pool')}."]
     if not result.points:
         return ["No measurement finished."]
+    if study := result.study:
+        cohorts = dict.fromkeys(point.cohort for point in result.points)
+        return [" ".join(_front([p for p in result.points if p.cohort == cohort], study) for cohort in cohorts)]
     named = Names(result.points)
     if len(curves := named.curves()) > 4:
         return [f"{count(len(result.points), 'point')}, which differ in more than their load."]
@@ -62,7 +66,9 @@ def verdicts(result: Result) -> list[Mark]:
     elif points and result.kind != "predicted":
         checked = all(point.valid for point in points)
         marks.append(Mark("Valid: the client kept up", "good") if checked else Mark("Validity not checked"))
-    if (judged := [point.slo.met for point in points if point.slo]) and not (result.capacity or result.plan):
+    if (judged := [point.slo.met for point in points if point.slo and point.slo.rules]) and not (
+        result.capacity or result.plan
+    ):
         marks.append(_slo_mark(judged))
     return marks
 
@@ -146,6 +152,16 @@ def _slo_mark(judged: list[bool | None]) -> Mark:
     return Mark("SLO missed", "bad") if False in judged else Mark("SLO not judged", "warn")
 
 
+def _front(points: list[Point], study: Study) -> str:
+    front = [point for point in points if point.pareto]
+    latencies = [figure(point.metrics, study.latency) or 0 for point in front]
+    opening = f"Cohort {points[0].cohort}: {len(front)} of {count(len(points), 'setting')} are on the Pareto front"
+    if not front:
+        return f"{opening}."
+    reach = f"{span(min(latencies), max(latencies))} {names.unit(study.latency)}"
+    return f"{opening}, with {names.in_a_sentence(study.latency)} from {reach}."
+
+
 def _best(points: list[Point], rate: str) -> Point:
     return max(points, key=lambda point: (point.valid is not False, figure(point.metrics, rate) or 0))
 
@@ -160,7 +176,7 @@ def _sum_up(points: list[Point], named: Names) -> str:
     for name in names.latencies([point]):
         keys = [*names.typical([point], name), *names.tail([point], name)]
         value = quantity(figure(point.metrics, keys[0]), names.unit(name))
-        parts.append(f"{names.label(keys[0]).replace('End', 'end')} {value}")
+        parts.append(f"{names.in_a_sentence(keys[0])} {value}")
     opening = f"At {place}" if len(points) == 1 else f"Highest throughput at {place}"
     failures = f" {failed:,} of {count(failed + (point.requests.ok or 0), 'request')} failed." if failed else ""
     return f"{opening}: {', '.join(parts) or 'no figures'}.{failures}"

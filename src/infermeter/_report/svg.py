@@ -68,7 +68,7 @@ class _Drawing:
         tips = _text(json.dumps(self._tips(), separators=(",", ":"), ensure_ascii=False))
         yield f'<svg class="plot" width="100%" height="{height}" role="img" aria-label="{_text(chart.title)}"'
         yield f' data-tips="{tips}">'
-        for value, text in self.ys.ticks[:: 2 if chart.strip and len(self.ys.ticks) > 4 else 1]:
+        for value, text in self.ys.ticks[:: 2 if chart.strip and len(self.ys.ticks) > 5 else 1]:
             yield f'<line class="grid" x2="100%" y1="{self.y(value)}" y2="{self.y(value)}"/>'
             yield f'<text x="-7" y="{self.y(value) + 4}" text-anchor="end">{_text(text)}</text>'
         yield f'<line class="axis" x2="100%" y1="{height}" y2="{height}"/>'

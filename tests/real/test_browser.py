@@ -1,0 +1,107 @@
+"""The HTML report in real Chromium, with the network off."""
+
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from infermeter._report.html import write_html
+from tests.real import servers
+from tests.report import samples
+
+WITHOUT_CHARTS = ("nothing sent", "no points")
+# Per chart: whether any of its data covers some of the screen, and whether all its text lies inside its card.
+CHARTS = """() => [...document.querySelectorAll("figure")].map((figure) => {
+  const card = figure.getBoundingClientRect();
+  const boxes = (selector) => [...figure.querySelectorAll(selector)].map((shape) => shape.getBoundingClientRect());
+  return {
+    title: figure.querySelector("h3").textContent,
+    drawn: boxes(".plot :is(.line, .dot, .bar, .span)").some((box) => box.width > 0),
+    inside: boxes(".plot text").every((box) => box.left >= card.left && box.right <= card.right),
+  };
+})"""
+# How many of an image's pixels have the first series' colour.
+BLUE_PIXELS = """async (source) => {
+  const image = Object.assign(new Image(), { src: source });
+  await image.decode();
+  const context = new OffscreenCanvas(image.width, image.height).getContext("2d");
+  context.drawImage(image, 0, 0);
+  const pixels = new Uint32Array(context.getImageData(0, 0, image.width, image.height).data.buffer);
+  return pixels.filter((pixel) => pixel === 0xffb27200).length;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=servers.chromium())
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    @contextmanager
+    def open_page(*results, comparison=None, **options):
+        path, trouble = tmp_path / "report.html", []
+        write_html(list(results), path, comparison)
+        with browser.new_context(offline=True, **options) as context:
+            page = context.new_page()
+            page.on("console", lambda message: trouble.append(message.text))
+            page.on("pageerror", lambda error: trouble.append(error.message))
+            page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+            page.goto(path.as_uri())
+            yield page
+        assert not trouble
+
+    return open_page
+
+
+def check_layout(page, *, charts=True):
+    page.evaluate("document.querySelectorAll('details').forEach((folded) => (folded.open = true))")
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        found = page.evaluate(CHARTS)
+        assert bool(found) == charts
+        assert [chart for chart in found if not (chart["drawn"] and chart["inside"])] == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize("kind", samples.kinds())
+def test_each_kind_is_drawn_on_a_desktop_and_a_phone(opened, kind):
+    with opened(samples.kinds()[kind]) as page:
+        check_layout(page, charts=kind not in WITHOUT_CHARTS)
+
+
+def test_a_comparison_with_long_names_that_look_like_markup(opened):
+    name = "<img src=x onerror=console.error(1)>" + "long" * 30
+    found = samples.kinds(name)
+    with opened(found["sweep"], found["run"], comparison=samples.comparison(name)) as page:
+        check_layout(page)
+        assert name in page.inner_text("main")
+
+
+def test_hover_gives_a_trial_s_settings(opened):
+    with opened(samples.study()) as page:
+        page.locator(".ring").hover(force=True)
+        assert "slots = 3" in page.inner_text("#tip")
+
+
+def test_the_theme_follows_the_system_and_can_be_switched(opened):
+    paper = "getComputedStyle(document.body).backgroundColor"
+    with opened(samples.kinds()["run"], color_scheme="dark") as page:
+        assert page.evaluate(paper) == "rgb(16, 19, 23)"
+        page.click("#theme")
+        assert page.evaluate(paper) == "rgb(246, 247, 249)"
+
+
+def test_a_chart_is_saved_as_an_image(opened):
+    with opened(samples.kinds()["sweep"]) as page:
+        with page.expect_download() as download:
+            page.locator(".save").first.click()
+        assert download.value.suggested_filename == "throughput-by-load.png"
+        assert page.evaluate(BLUE_PIXELS, download.value.url) > 1000
+
+
+def test_the_charts_need_no_script(opened):
+    with opened(samples.kinds()["sweep"], java_script_enabled=False) as page:
+        assert page.locator(".plot .line").first.bounding_box()["width"] > 200
+        assert page.locator("button:visible").count() == 0

@@ -1,0 +1,82 @@
+import io
+import subprocess
+import sys
+
+from msgspec.structs import replace
+
+from infermeter._model.progress import Progress
+from infermeter._report.live import TerminalListener
+
+PROGRESS = Progress(
+    label="concurrency 8",
+    elapsed_s=5.0,
+    done=0.25,
+    warming_up=False,
+    in_flight=8,
+    ok=1200,
+    failed=3,
+    request_rps=20.0,
+    output_tps=2560.0,
+    ttft_ms=45.2,
+    e2e_ms=None,
+)
+
+
+class Terminal(io.StringIO):
+    encoding = "utf-8"
+
+    def isatty(self):
+        return True
+
+
+def play(progress, seconds):
+    """Ten reports a second."""
+    now = 0.0
+    with TerminalListener(lambda: now) as listener:
+        for tick in range(1, 10 * seconds + 1):
+            now = tick / 10
+            listener.progress(progress)
+        listener.say("[bold]done\x1b[2J")
+
+
+def test_plain_lines_come_seldom(capsys):
+    play(PROGRESS, 20)
+    out, err = capsys.readouterr()
+    line = "concurrency 8: 25%, 5 s, 1,200 ok, 3 failed, 8 in flight, 2,560 tok/s, TTFT 45.2 ms"
+    assert (out, err.splitlines()) == ("", [line] * 4 + [r"[bold]done\x1b[2J"])
+
+
+def test_a_model_without_tokens_shows_its_requests(capsys):
+    play(replace(PROGRESS, output_tps=None, ttft_ms=None, warming_up=True), 5)
+    assert "warming up, 5 s, 1,200 ok, 3 failed, 8 in flight, 20.0 req/s\n" in capsys.readouterr().err
+
+
+def test_a_terminal_is_redrawn_in_place_and_gets_its_cursor_back(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    play(PROGRESS, 2)
+    text = terminal.getvalue()
+    assert 5 <= text.count("2,560 tok/s") <= 12
+    assert "[bold]done" in text
+    assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l")
+
+
+def test_a_closed_pipe_costs_no_measurement(monkeypatch):
+    class Closed(io.StringIO):
+        tries = 0
+
+        def write(self, text):
+            self.tries += 1
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", closed := Closed())
+    play(PROGRESS, 10)
+    assert closed.tries == 3
+
+
+def test_plain_lines_need_no_rich():
+    code = "import sys, infermeter._report.live as live\nwith live.TerminalListener() as heard: heard.say('')\n"
+    code += "print('rich' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

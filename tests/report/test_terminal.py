@@ -1,0 +1,177 @@
+import io
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from infermeter._model.note import Note
+from infermeter._report.comparison import comparison_markdown, show_comparison
+from infermeter._report.terminal import show, show_warnings
+from infermeter._report.wording import number
+from tests.report import samples
+from tests.report.samples import kinds, point, result, sweep
+
+AWKWARD = "[red]a[/red] :smile: \x1b[2J\x07\u202e模型"
+
+
+@pytest.fixture
+def shown(capsys):
+    def run(one):
+        show(one)
+        return capsys.readouterr().out
+
+    return run
+
+
+def row(text, start):
+    """The cells of the first line that begins so."""
+    line = next(line for line in text.splitlines() if line.strip().startswith(start))
+    return re.split(r"\s{2,}", line.strip())
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (None, "ms", "–"),
+        (float("nan"), "ms", "–"),
+        (0.0, "ms", "0"),
+        (0.03804, "ms", "0.0380"),
+        (9.996, "ms", "10.0"),
+        (1234.5678, "ms", "1,235"),
+        (128.0, "tokens", "128"),
+        (0.9899, "share", "98.99%"),
+        (0.999999, "share", ">99.99%"),
+        (1.0, "share", "100%"),
+    ],
+)
+def test_number(value, unit, text):
+    assert number(value, unit) == text
+
+
+@given(st.floats(1e-9, 1e15))
+def test_a_number_is_within_its_last_digit_and_never_zero(value):
+    assert float(number(value, "ms").replace(",", "")) == pytest.approx(value, rel=0.05 if value < 1e-4 else 0.005)
+
+
+@pytest.mark.parametrize("kind", kinds())
+def test_every_kind_fits_80_columns_and_names_its_kind(kind, shown):
+    one = kinds()[kind]
+    text = shown(one)
+    assert max(map(len, text.splitlines())) <= 80
+    assert one.kind.capitalize() in text
+
+
+def test_a_run_shows_its_figures_errors_and_slo(shown):
+    one = point(fail_every=17, slo=samples.SLO)
+    text = shown(result(one))
+    statistics = ("mean", "p50", "p90", "p95", "p99", "max")
+    assert row(text, "TTFT, ms")[1:] == [f"{one.figure(f'ttft_ms.{name}'):.1f}" for name in statistics]
+    assert row(text, "http_503") == ["http_503", "8", "6.67%", "busy"]
+    assert row(text, "ttft.p95") == ["ttft.p95<100ms", "infinite", "missed"]
+    assert row(text, "Goodput") == ["Goodput", f"{one.slo.goodput_rps:.1f} requests/s"]
+    assert "Output tokens per second" in text and "Requests in flight" in text
+
+
+def test_the_findings_come_first(shown):
+    text = shown(result(point(), findings=[Note("capacity", "Eight fit."), Note("why", "Slots ran out.")]))
+    assert text.split("\n\n")[:2] == ["Eight fit.", "Slots ran out."]
+
+
+def test_what_is_missing_is_a_dash(shown):
+    first, second = sweep()[:2]
+    text = shown(result(first, replace(second, metrics=second.metrics | {"output_tps": None, "ttft_ms": None})))
+    assert row(text, "2 ")[:6] == ["2", "64", "0", "–", "–", "–"]
+
+
+def test_a_table_too_wide_continues_below_with_every_figure_whole(shown):
+    huge = {"p50": 123456789012.0, "p95": 987654321098.0}
+    metrics = {"output_tps": 555666777888.0, "ttft_ms": huge, "tpot_ms": huge, "e2e_ms": huge}
+    text = shown(result(*(replace(one, metrics=metrics, charts=None) for one in sweep())))
+    assert max(map(len, text.splitlines())) <= 80
+    assert text.count("987,654,321,098") == 2 * len(sweep())
+
+
+def test_invalid_and_partial_points_are_marked(shown):
+    first, second, third = sweep()[:3]
+    text = shown(result(first, replace(second, valid=False), replace(third, complete=False), complete=False))
+    assert "Partial: it ended early. Invalid at 1 of 3 points" in text
+    assert "Valid:" not in text
+    assert row(text, "! 2") and row(text, "* 4")
+
+
+def test_an_invalid_point_meets_no_rule(shown):
+    one = point(slo=("errors<1%",))
+    text = shown(result(replace(one, valid=False, slo=replace(one.slo, met=None))))
+    assert row(text, "errors<1%") == ["errors<1%", "0%", "not judged"]
+
+
+def test_an_observed_quantile_comes_with_its_bucket(shown):
+    text = shown(samples.observation())
+    assert row(text, "TTFT p95")[1] == "299 [250–300]"
+    assert row(text, "Queue time p95")[1] == "9,000 [over 9,000]"
+    assert row(text, "GPUs with an XID")[1] == "–"
+
+
+def test_a_study_lists_each_cohort_apart(shown):
+    text = shown(samples.study())
+    assert text.count("Pareto front, cohort") == 2
+    assert "slots=1" not in text
+    assert row(text, "slots=3")[-1] == "recommended"
+    assert "engine --slots 3 --name fast" in text.splitlines()
+
+
+def test_a_warning_that_points_share_is_given_once(capsys):
+    points = [replace(one, warnings=[Note("few", f"Only {one.load.level}.")]) for one in sweep()[:3]]
+    show_warnings(result(*points, replace(sweep()[3], warnings=[]), warnings=[Note("own", "Of the result.")]))
+    out, err = capsys.readouterr()
+    assert not out
+    assert err.split("\n") == [
+        "",
+        "Warning: own",
+        "  Of the result.",
+        "",
+        "Warning: few at concurrency 1, 2, 4; the figures are those of concurrency 4",
+        "  Only 4.",
+        "",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["run", "cohorts", "capacity", "observation", "study", "plan"])
+def test_outside_text_stays_text(kind, capsys):
+    show(kinds(AWKWARD)[kind])
+    show_warnings(kinds(AWKWARD)[kind])
+    text = "".join(capsys.readouterr())
+    assert "[red]a[/red] :smile:" in text
+    assert not set(text) & set("\x1b\x07\u202e")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_any_encoding_carries_it(encoding, monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    monkeypatch.setattr(sys, "stdout", stream)
+    monkeypatch.setattr(sys, "stderr", stream)
+    for one in kinds("模型\udc80").values():
+        show(one)
+        show_warnings(one)
+    show_comparison(samples.comparison("模型"))
+    stream.seek(0)
+    assert "0 |####" in stream.read()
+
+
+def test_a_comparison(capsys):
+    show_comparison(samples.comparison())
+    out, err = capsys.readouterr()
+    assert out.startswith("TTFT got worse.") and "Gate failed." in out and "concurrency 64" in out
+    assert row(out, "TTFT p95") == ["TTFT p95, ms", "80.0", "92.0", "+15.0%", "+12.1 to +17.9%", "worse"]
+    assert row(out, "Failed requests") == ["Failed requests", "0%", "2%", "+2.0 pt", "–", "unknown"]
+    assert "differs" in err
+
+
+def test_a_comparison_as_markdown():
+    text = comparison_markdown(samples.comparison("a|b <i> @team [x](y)\n# z"))
+    assert "| TTFT p95, ms | 80.0 | 92.0 | +15.0% | +12.1 to +17.9% | **worse** |" in text
+    assert r"### At a\|b &lt;i&gt; @&#8203;team \[x\](y) \# z" in text
+    assert not any(raw in text for raw in ("a|b", "<i>", "@team", "[x]"))
