@@ -57,11 +57,13 @@ def invoke(name: str, words: list[str]) -> int:
 
 def _format_help(console: "Console", options: "ConsoleOptions", panel: "HelpPanel") -> None:
     """Two plain columns, which stay readable at a width of 80."""
+    if not panel.entries:
+        return
     console.out(f"{panel.title}:", style="bold", highlight=False)
     for entry in panel.entries:
         text = "".join(part.text for part in console.render(entry.description or "", options.update(width=10_000)))
         default = f" (default {entry.default})" if entry.default not in (None, "False", "None") else ""
-        names = f"  {', '.join(entry.all_options)}"
+        names = f"  {', '.join(entry.all_options) or entry.positional_label}"
         lines = textwrap.wrap(" ".join(text.split()) + default, min(options.max_width, 120) - 24) or [""]
         console.out(f"{names:23} " if len(names) < 24 else f"{names}\n{'':24}", style="cyan", end="", highlight=False)
         console.out(f"\n{'':24}".join(lines), highlight=False)

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns
 from typing import NamedTuple, Protocol
 
 from infermeter._driver import messages
-from infermeter._driver.limits import raise_open_files
-from infermeter._driver.links import Deliver, Link, LocalLink, Lost
+from infermeter._driver.limits import raise_open_files, usable_cores
+from infermeter._driver.links import Link, LocalLink, Lost
 from infermeter._driver.messages import Batch, Go, Job, Report, Stop
+from infermeter._driver.ray_cluster import Cluster
 from infermeter._driver.shared_slots import MAX_SLOTS, SharedSlots
 from infermeter._load.pacer import Share
 from infermeter._model.errors import MeasurementError
@@ -40,17 +40,23 @@ class Outcome(NamedTuple):
 
 
 class Crew:
-    """Workers live from one measurement to the next. `remote` makes a link to a worker on another host."""
+    """Workers live from one measurement to the next, on this machine or on the Ray cluster at `ray`."""
 
-    def __init__(self, remote: Callable[[Deliver], Link] | None = None) -> None:
+    def __init__(self, ray: str | None = None) -> None:
         raise_open_files()
-        self._remote = remote
+        self._cluster = Cluster(ray) if ray else None
         self._links: list[Link] = []
         self._working: list[Link] = []
         self._inbox: SimpleQueue[tuple[int, Report | Lost]] = SimpleQueue()
-        self._pipe = os.pipe() if os.name == "posix" and not remote else None
+        self._pipe = os.pipe() if os.name == "posix" and not ray else None
         if self._pipe:
             os.set_blocking(self._pipe[0], False)
+
+    def affordable(self, needed: int) -> int:
+        """How many workers to use unasked. All of a cluster's nodes take part; here, the parent keeps a core."""
+        if self._cluster:
+            return max(len(self._cluster.nodes), min(needed, self._cluster.cores))
+        return min(needed, max(1, usable_cores() - 1))
 
     def hire(self, count: int) -> None:
         inbox = self._inbox
@@ -59,7 +65,7 @@ class Crew:
             def deliver(report: Report | Lost, number: int = number) -> None:
                 inbox.put((number, report))
 
-            self._links.append(self._remote(deliver) if self._remote else LocalLink(deliver, self._pipe or ()))
+            self._links.append(self._cluster.link(deliver) if self._cluster else LocalLink(deliver, self._pipe or ()))
 
     def dismiss(self) -> None:
         links, self._links, self._inbox = self._links, [], SimpleQueue()
@@ -68,6 +74,8 @@ class Crew:
 
     def close(self) -> None:
         self.dismiss()
+        if self._cluster:
+            self._cluster.close()
         for fd in self._pipe or ():
             os.close(fd)
 

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from infermeter._metrics.charts import charts
+from infermeter._metrics.diagnosis_traffic import foreign_traffic
 from infermeter._metrics.tally import Tally
 from infermeter._metrics.validity import client_faults
 from infermeter._metrics.warnings import load_warnings, reply_warnings
@@ -27,6 +28,7 @@ def summarize(tally: Tally, measurement: Measurement) -> Point:
         *measurement.warnings,
         *faults,
         *reply_warnings(tally, server),
+        *foreign_traffic(tally, metrics, server),
         *load_warnings(tally, metrics, counts.unsent or 0),
         *(measurement.server.warnings if measurement.server else ()),
     ]

@@ -66,7 +66,9 @@ class Judge:
             attainment = self.good / self._judged
             goodput = self.good / metrics["duration_s"] if metrics.get("duration_s") else None
             verdicts.append(attainment >= self._slo.attainment - 1e-12)
-        return SloVerdict(met=all_met(verdicts), attainment=attainment, goodput_rps=goodput, rules=rules)
+        required = self._slo.attainment if self._each else None
+        met = all_met(verdicts)
+        return SloVerdict(met=met, attainment=attainment, required=required, goodput_rps=goodput, rules=rules)
 
     @property
     def _judged(self) -> int:

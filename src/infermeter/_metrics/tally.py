@@ -37,6 +37,7 @@ class Tally:
         self.earliest: defaultdict[str, Samples] = defaultdict(Samples)  # had every late read been at its earliest
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.received_tokens = 0  # by every request, also in the warm-up
+        self.warmups = 0
         self.bins: defaultdict[str, Bins] = defaultdict(Bins)
         self.in_flight = PeakInFlight()
         self.sampled: list[Record] = []
@@ -59,6 +60,7 @@ class Tally:
         self.received_tokens += record.output_tokens or 0
         self.oddities.simulated |= "simulated" in record.flags
         if record.warmup:
+            self.warmups += record.written
             self.warmup_end_us = max(self.warmup_end_us, record.sent_us + record.end_us)
             return
         values = request_values(record) if record.status == "ok" else {}

@@ -51,6 +51,7 @@ class RuleVerdict(Struct, frozen=True, kw_only=True):
 class SloVerdict(Struct, frozen=True, kw_only=True):
     met: bool | None  # None where it cannot be judged
     attainment: float | None = None
+    required: float | None = None  # the attainment that meets the SLO
     goodput_rps: float | None = None
     rules: list[RuleVerdict] = []
 
@@ -88,6 +89,7 @@ class Point(Struct, frozen=True, kw_only=True):
     complete: bool = True
     warnings: list[Note] = []
     pareto: bool | None = None
+    knee: bool | None = None  # of its sweep: past it, more load buys little throughput
     worst_client: dict[str, Any] | None = None  # client, requests, failed, e2e_ms: {...}
     turns: list[dict[str, Any]] = []  # per turn of a conversation: turn, then keys of `metrics`
     cohorts: list["Point"] = []  # the parts of a mix; a result lists them beside their total instead

@@ -21,6 +21,7 @@ from infermeter._store.folder import ResultFolder, read_measured, read_outline
 from infermeter._studies.outline import new_result
 
 MAX_WORKERS = 1024
+_MAY_CHANGE = ("budget", "budget_tokens", "wait_ready", "workers", "ray")  # on --resume
 
 
 class Saved(NamedTuple):
@@ -45,13 +46,13 @@ class Session:
         self.measured: list[tuple[Measurement, Point]] = []
         self.earlier: list[tuple[Measurement, Point]] = []  # from before --resume, finished or not
         self.complete = True
+        self.crew = Crew(flags.get("ray"))
         if out and earlier:
             _check_same_job(earlier, self.outline, out)
             self.folder, self.earlier = ResultFolder(out), read_measured(out)
             self.note(kind=earlier.kind)
         else:
             self.folder = ResultFolder.create(out, job)
-        self.crew = Crew()
         self._begun = False
 
     def __enter__(self) -> Self:
@@ -76,7 +77,8 @@ class Session:
     def recall(self, spec: Spec) -> Point | None:
         """The point of this spec, if it was finished before --resume; it joins this session's."""
         for measurement, point in self.earlier:
-            if measurement.ending in ("done", "abandoned") and encode(measurement.spec) == encode(spec):
+            sound = point.requests.ok and "connect" not in point.errors  # else the server was dying
+            if measurement.ending in ("done", "abandoned") and sound and encode(measurement.spec) == encode(spec):
                 self.measured.append((measurement, point))
                 return point
         return None
@@ -118,7 +120,8 @@ class Session:
 
 
 def _check_same_job(earlier: Result, now: Result, folder: Path) -> None:
-    differing = [name for name in earlier.flags | now.flags if earlier.flags.get(name) != now.flags.get(name)]
+    names = (name for name in earlier.flags | now.flags if name not in _MAY_CHANGE)
+    differing = [name for name in names if earlier.flags.get(name) != now.flags.get(name)]
     arguments = [(result.command or "").partition(" --")[0] for result in (earlier, now)]
     if differing or arguments[0] != arguments[1]:
         what = ", ".join(f"--{name.replace('_', '-')}" for name in differing) or "its first words"

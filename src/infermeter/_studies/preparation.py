@@ -1,0 +1,89 @@
+"""Fits the workloads to one server before any load: its model, its dialect, its token counts or its tensors."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+
+import msgspec
+from msgspec import structs
+
+from infermeter._model.request import Request, Workload
+from infermeter._model.spec import Spec
+from infermeter._model.target import Target
+from infermeter._model.workload import WorkloadSpec
+from infermeter._studies import kserve
+from infermeter._studies.probe import Probe
+from infermeter._studies.session import Session
+from infermeter._workloads.source import Calibration, Source, open_source
+from infermeter._workloads.tensors import TensorSource
+
+_key = msgspec.json.encode
+
+
+class Preparation:
+    """The constructor reads the workloads' files and contacts nothing."""
+
+    def __init__(self, target: Target, workloads: Iterable[WorkloadSpec]) -> None:
+        self.target = target
+        self.tensors = target.api.startswith("kserve")
+        self._specs = {_key(spec): spec for spec in workloads}
+        self._texts: dict[bytes, Source] = {}
+        self._tensors: dict[bytes, TensorSource] = {}
+        self._calibrations: dict[bytes, Calibration] = {}
+        if not self.tensors:
+            self._texts = {key: open_source(spec, target.api) for key, spec in self._specs.items()}
+
+    def run(
+        self, session: Session, before_trial: Callable[[Request], None] | None, spend: Callable[[int, int], None]
+    ) -> None:
+        if self.tensors:
+            self._describe_model(session)
+        else:
+            with closing(Probe(self.target, session.listener)) as probe:
+                for caller in probe.callers:
+                    caller.before_asking, caller.spend = before_trial, spend
+                self._probe(session, probe)
+        sources = self._tensors or self._texts
+        session.warn(*(note for source in sources.values() for note in source.warnings))
+        described = [
+            source.describe() | ({} if self.tensors else {"calibration": msgspec.to_builtins(self._calibrations[key])})
+            for key, source in sources.items()
+        ]
+        session.note(workload=described[0] if len(described) == 1 else {"workloads": described})
+
+    def workload(self, spec: Spec, seed: int) -> Workload:
+        key, extent = _key(spec.workload), spec.extent.settled(spec.load)
+        if self.tensors:
+            return self._tensors[key].workload(seed)
+        warmups = extent.warmup_requests or (2**31 if extent.warmup_s else 0)
+        return self._texts[key].workload(seed, self._calibrations[key], warmups=warmups)
+
+    def settled(self, spec: Spec) -> Spec:
+        """The spec with what only the server could tell, such as the shapes of its tensors."""
+        return structs.replace(spec, workload=self._tensors[_key(spec.workload)].spec) if self.tensors else spec
+
+    def _describe_model(self, session: Session) -> None:
+        self.target = kserve.discover(self.target, session.listener)
+        self._tensors = {key: kserve.tensor_source(spec, self.target) for key, spec in self._specs.items()}
+        session.note(target=self.target.public())
+        if self.target.dialect.details["simulated"]:
+            session.note(kind="simulated")
+
+    def _probe(self, session: Session, probe: Probe) -> None:
+        counts: dict[bytes, int | None] = {}
+
+        def count(request: Request) -> int | None:
+            if (asked := _key([request.prompt, request.messages, request.body])) not in counts:
+                counts[asked] = probe.count(request)
+            return counts[asked]
+
+        probe.run()
+        for key, source in self._texts.items():
+            self._texts[key] = source = source.fit_context(probe.context_tokens)
+            calibration = source.calibrate(count, session.seed) if probe.answers else Calibration()
+            self._calibrations[key] = calibration
+            probe.check(source.workload(session.seed, calibration).request(-1))
+        self.target = probe.target
+        session.warn(*probe.warnings)
+        session.note(target=self.target.public() | {"fields": probe.fields, "context_tokens": probe.context_tokens})
+        if any(caller.simulated for caller in probe.callers):
+            session.note(kind="simulated")
