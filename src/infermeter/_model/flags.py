@@ -1,10 +1,12 @@
-"""The flags of `run`, which are also the keyword arguments of the Python API."""
+"""The flags of `run` and `capacity`, which are also the keyword arguments of the Python API."""
 
 from pathlib import Path
 from typing import TypedDict
 
+from infermeter._model.capacity import SearchFlags
 from infermeter._model.load import ExtentFlags, LoadFlags
 from infermeter._model.slo import JudgingFlags
+from infermeter._model.sweep import BudgetFlags, SweepFlags
 from infermeter._model.target import TargetFlags
 from infermeter._model.telemetry import TelemetryFlags
 from infermeter._model.workload import WorkloadFlags
@@ -24,15 +26,23 @@ class FolderFlags(TypedDict, total=False):
     """The result folder. Default: a new one under results/."""
 
 
-class RunFlags(
+class _SendingFlags(
     TargetFlags,
-    LoadFlags,
     ExtentFlags,
     WorkloadFlags,
     JudgingFlags,
     TelemetryFlags,
+    BudgetFlags,
     ClientFlags,
     FolderFlags,
     total=False,
 ):
+    pass
+
+
+class RunFlags(_SendingFlags, LoadFlags, SweepFlags, total=False):
+    pass
+
+
+class CapacityFlags(_SendingFlags, SearchFlags, total=False):
     pass

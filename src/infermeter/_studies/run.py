@@ -1,33 +1,56 @@
 """`run`: measure each level that was asked for."""
 
+from infermeter._metrics.diagnosis import diagnose, mark_knees
+from infermeter._model.errors import InputError
 from infermeter._model.flags import RunFlags
 from infermeter._model.load import parse_extent, parse_loads
+from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.slo import parse_slo
 from infermeter._model.spec import Spec
+from infermeter._model.sweep import MAX_MEASUREMENTS, parse_budget, parse_repeats, parse_stop_rule
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
 from infermeter._model.workload import parse_workloads
 from infermeter._studies.bench import Bench
+from infermeter._studies.budget import check_warmup
 from infermeter._studies.session import Saved, Session
+from infermeter._studies.sweep import Course
 
 
 def parse_specs(flags: RunFlags, seed: int) -> list[Spec]:
+    """One per point."""
     loads, extent, slo = parse_loads(flags, trace="trace" in flags), parse_extent(flags), parse_slo(flags)
-    return [
-        Spec(load=load, workload=workload, extent=extent, slo=slo, seed=seed)
-        for workload in parse_workloads(flags)
-        for load in loads
-    ]
+    workloads = parse_workloads(flags)
+    if (total := len(loads) * len(workloads) * parse_repeats(flags.get("repeats", 1))) > MAX_MEASUREMENTS:
+        raise InputError(f"Levels, lengths and repeats make {total:,} measurements. The limit is {MAX_MEASUREMENTS:,}.")
+    return [Spec(load=load, workload=work, extent=extent, slo=slo, seed=seed) for work in workloads for load in loads]
 
 
 def run(url: str, flags: RunFlags, listener: Listener) -> Saved:
-    target, telemetry = parse_target(url, flags), parse_telemetry(flags)
+    target, telemetry, budget = parse_target(url, flags), parse_telemetry(flags), parse_budget(flags)
+    stop_rules = [parse_stop_rule(text) for text in flags.get("stop_if", ())]
     with Session("run", [url], flags, listener) as session:
         specs = parse_specs(flags, session.seed)
+        check_warmup(budget, specs[0])
         bench = Bench(session, target, telemetry, [spec.workload for spec in specs])
         bench.check(spec.load for spec in specs)
-        with session.salvaging(), bench:
-            for spec in specs:
-                bench.measure(spec)
-        return session.finish()
+        session.warn(*_unreached(specs))
+        course = Course(bench, budget)
+        with course.running():
+            course.sweep(specs, parse_repeats(flags.get("repeats", 1)), stop_rules)
+        points = mark_knees(course.points())
+        return course.finish(points=points, findings=diagnose(points))
+
+
+def _unreached(specs: list[Spec]) -> list[Note]:
+    seated = (spec for spec in specs if spec.load.shape in ("concurrency", "burst", "clients") and spec.extent.requests)
+    short = [spec for spec in seated if (spec.extent.requests or 0) < (spec.load.level or 0)]
+    return [
+        Note(
+            "level_not_reached",
+            f"--requests {spec.extent.requests} is fewer than {spec.load}, so that load was never on. "
+            "Raise --requests, or use --duration.",
+        )
+        for spec in short[:1]
+    ]

@@ -1,0 +1,292 @@
+"""Says in words where throughput stops growing and why, as far as the points give evidence."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import structs
+
+from infermeter._metrics.repeats import failed_share
+from infermeter._model.note import Note
+from infermeter._model.result import Point
+
+_RATES = {
+    "audio_throughput": "audio s/s",
+    "output_tps": "output tokens/s",
+    "inputs_per_s": "inputs/s",
+    "request_rps": "requests/s",
+}
+_FLAT = 0.15  # throughput that grows slower than load^0.15 (11% per doubling) has stopped growing
+_WALL = 0.05  # of requests
+_FULL_KV = 0.9
+_LASTING_QUEUE = 0.25  # requests waiting, on average
+_PREFILL_BOUND = (0.7, 1.5)  # of the server's time; far above 1, the time to the first token is not spent in turn
+_MOST_CURVES = 12
+
+
+class _Curve(NamedTuple):
+    """Points that differ only in their level, in rising order."""
+
+    name: str
+    points: list[Point]
+
+    @property
+    def served(self) -> list[Point]:
+        """Those that show the server. If the client fell short everywhere, the warnings say so."""
+        rate = rate_key(self.points)
+        measured = [point for point in self.points if point.figure(rate) and not quota_share(point)]
+        return [point for point in measured if not _client_bound(point)] or measured
+
+    @property
+    def sound(self) -> list[Point]:
+        return [point for point in self.served if point.complete]
+
+
+def diagnose(points: list[Point]) -> list[Note]:
+    """The findings of each curve, its answer first. A single point has some only if something held it back."""
+    curves = _curves(points)
+    return [
+        Note(note.code, f"{curve.name}: {note.message}" if curve.name else note.message)
+        for curve in (curves if len(curves) <= _MOST_CURVES else ())
+        for note in _findings(curve)
+    ]
+
+
+def causes(points: list[Point]) -> list[Note]:
+    """Only what limits the first curve."""
+    return [note for curve in _curves(points)[:1] for note in _causes(curve)]
+
+
+def mark_knees(points: list[Point]) -> list[Point]:
+    knees = {id(_knee(curve.sound)) for curve in _curves(points)}
+    return [structs.replace(point, knee=True) if id(point) in knees else point for point in points]
+
+
+def quota_share(point: Point) -> float:
+    """The share of requests refused with 429, if that makes a wall; else 0."""
+    share = point.errors.get("http_429", 0) / max(1, (point.requests.ok or 0) + (point.requests.failed or 0))
+    return share if share >= _WALL else 0.0
+
+
+def rate_key(points: list[Point]) -> str:
+    return next((key for key in _RATES if any(point.figure(key) for point in points)), "request_rps")
+
+
+def throughput(point: Point, key: str | None = None) -> str:
+    key = key or rate_key([point])
+    return f"{brief(point.figure(key) or 0)} {_RATES[key]}"
+
+
+def brief(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+
+
+def _curves(points: list[Point]) -> list[_Curve]:
+    """Of a mix, only its total."""
+    mixed = any(point.cohort == "all" for point in points)
+    groups: dict[bytes, list[Point]] = defaultdict(list)
+    labels: dict[bytes, dict[str, Any]] = {}
+    for point in points:
+        if point.load.level and (point.cohort == "all" or not mixed):
+            label = {"cohort": point.cohort, "load": point.load.shape, **point.config, **point.workload}
+            labels[key := msgspec.json.encode(label, order="sorted")] = label
+            groups[key].append(point)
+    names = dict.fromkeys(name for label in labels.values() for name in label)
+    varying = [name for name in names if len({str(label.get(name)) for label in labels.values()}) > 1]
+    return [
+        _Curve(
+            ", ".join(f"{name}={labels[key][name]}" for name in varying if name in labels[key]),
+            sorted(found, key=lambda point: point.load.level or 0),
+        )
+        for key, found in groups.items()
+    ]
+
+
+def _knee(points: list[Point]) -> Point | None:
+    """The level beyond which more load no longer pays; None if the highest still does."""
+    rate = rate_key(points)
+    best = max(points, key=lambda point: (point.figure(rate) or 0) / (point.load.level or 1) ** _FLAT, default=None)
+    return None if not points or best is points[-1] else best
+
+
+def _findings(curve: _Curve) -> Iterator[Note]:
+    points, found = curve.sound, list(_causes(curve))
+    rate = rate_key(curve.points)
+    yield from (note for note in found if note.code == "quota")
+    if len(points) > 1:
+        knee, top = _knee(points), points[-1]
+        before = knee or points[-2]
+        gain = (top.figure(rate) or 0) / (before.figure(rate) or 1) - 1
+        if knee:
+            message = f"Throughput stops growing at {knee.load}, with {throughput(knee, rate)}. "
+            yield Note("saturated", f"{message}Going on to {top.load} changes it by {gain:+.0%}{_slowing(knee, top)}.")
+        else:
+            message = f"Throughput is still growing at {top.load}, with {throughput(top, rate)}: {gain:+.0%} from "
+            advice = "" if found else " Try higher levels."
+            yield Note("growing", f"{message}{before.load}{_slowing(before, top)}.{advice}")
+    elif points and found:
+        key = _latency_key(points[0])
+        latency = f", {key} {brief(points[0].figure(key) or 0)} ms" if key else ""
+        yield Note("throughput", f"At {points[0].load}: {throughput(points[0], rate)}{latency}.")
+    yield from (note for note in found if note.code != "quota")
+
+
+def _latency_key(point: Point) -> str | None:
+    keys = (f"{name}.{statistic}" for name in ("ttft_ms", "e2e_ms") for statistic in ("p95", "mean", "p50"))
+    return next((key for key in keys if point.figure(key)), None)
+
+
+def _slowing(before: Point, after: Point) -> str:
+    if not (key := _latency_key(before)) or not (value := after.figure(key)):
+        return ""
+    label = key.replace("ttft_ms.", "TTFT ").replace("e2e_ms.", "end-to-end ")
+    return f", while {label} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
+
+
+def _client_bound(point: Point) -> bool:
+    """Late reads blur latencies, but do not hold throughput back."""
+    codes = {note.code for note in point.warnings}
+    return (point.valid is False and "client_read_late" not in codes) or bool(
+        codes & {"client_sent_late", "client_cpu", "client_sockets"}
+    )
+
+
+def _causes(curve: _Curve) -> Iterator[Note]:
+    if walled := [point for point in curve.points if quota_share(point)]:
+        most = max(curve.points, key=lambda point: point.figure("request_rps") or 0)
+        yield Note(
+            "quota",
+            f"A quota, not the server's capacity, limits this result: at {walled[0].load}, "
+            f"{quota_share(walled[0]):.0%} of requests were refused with HTTP 429, and at most "
+            f"{throughput(most, 'request_rps')} got through. Raise the rate limit, or stay below it.",
+        )
+    points, top = curve.sound, curve.points[-1]
+    overhead = any(note.code == "client_overhead" for note in top.warnings)
+    if len(curve.points) > 1 and (overhead or (_client_bound(top) and top not in curve.served)):
+        yield Note(
+            "client_limit",
+            f"At {top.load} the limit is the client: infermeter could not keep up, so the server may do more. "
+            "Add --workers, or use a larger client machine.",
+        )
+    capped = top.load.max_in_flight and (top.figure("peak_concurrency") or 0) >= top.load.max_in_flight
+    if capped and any(note.code == "rate_not_held" for note in top.warnings):
+        yield Note("client_limit", f"At {top.load}, --max-in-flight {top.load.max_in_flight} held requests back.")
+    cause = _from_telemetry(points) or _from_telemetry(curve.served)
+    if cause := cause or (_from_latencies(points) if _knee(points) else None):
+        yield cause
+    failing = [point for point in curve.points if (failed_share(point) or 0) >= _WALL and not quota_share(point)]
+    if failing and len(curve.points) > 1:
+        kind = f", most with {next(iter(failing[0].errors))}" if failing[0].errors else ""
+        yield Note("errors", f"At {failing[0].load}, {failed_share(failing[0]):.0%} of requests failed{kind}.")
+
+
+def _engine(point: Point) -> dict[str, Any]:
+    """The server's figures; where it has roles, those of the role with the longest queue."""
+    roles = [figures | {"role": role} for role, figures in (point.server.get("roles") or {}).items()]
+    return max([point.server, *roles], key=lambda figures: figures.get("peak_waiting") or 0)
+
+
+def _from_telemetry(points: list[Point]) -> Note | None:
+    if not points:
+        return None
+    top, figures = points[-1], _engine(points[-1])
+    running, waiting, usage = (figures.get(key) for key in ("peak_running", "peak_waiting", "peak_kv_usage"))
+    preemptions, server = figures.get("preemptions"), f"{figures['role']} role" if "role" in figures else "server"
+    if preemptions or (waiting and (usage or 0) >= _FULL_KV):
+        seen = [
+            usage and f"it was {usage:.0%} full",
+            preemptions and f"{preemptions:,.0f} requests were preempted",
+            waiting and running and f"up to {waiting:,.0f} waited while at most {running:,.0f} ran",
+        ]
+        return Note(
+            "kv_cache",
+            f"The limit is the {server}'s KV cache: at {top.load}, {', '.join(filter(None, seen))}. "
+            "Give it more memory, quantise it, or shorten the requests.",
+        )
+    if not (waiting and running):
+        return None
+    if prefill := _prefill(points, f" Up to {waiting:,.0f} waited while at most {running:,.0f} ran."):
+        return prefill
+    # A request also waits for a moment while others' prompts are read; at a limit, it waits for one of them to end.
+    held = [point for point in points if _held_at(point, running)][-6:]
+    if top not in held or any((_engine(point).get("peak_running") or 0) > running for point in points):
+        return None
+    queues = _listed([f"{_engine(point)['peak_waiting']:,.0f}" for point in held])
+    levels = _listed([f"{point.load.level:g}" for point in held])
+    if usage is not None:
+        cache = f"The KV cache was only {usage:.0%} full."
+    else:
+        cache = f"{'Nothing was preempted; ' if preemptions == 0 else ''}KV cache usage is not reported."
+    return Note(
+        "sequence_limit",
+        f"The limit {'is' if len(held) > 1 else 'appears to be'} the {server}'s sequence limit of {running:,.0f}: "
+        f"it never ran more at once, while {queues} waited at {top.load.shape} {levels}. {cache} "
+        "Raise the limit (vLLM --max-num-seqs, SGLang --max-running-requests, llama.cpp --parallel), or add replicas.",
+    )
+
+
+def _held_at(point: Point, running: float) -> bool:
+    figures = _engine(point)
+    mean_waiting = figures.get("mean_waiting")
+    lasting = figures.get("peak_waiting") and (mean_waiting is None or mean_waiting >= _LASTING_QUEUE)
+    in_flight = point.figure("peak_concurrency") or (
+        None if point.load.shape in ("rate", "trace") else point.load.level
+    )
+    return bool(lasting) and figures.get("peak_running") == running and (in_flight is None or in_flight > running)
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _typical(point: Point, name: str) -> float | None:
+    return point.figure(f"{name}.mean") or point.figure(f"{name}.p50")
+
+
+def _per_second(point: Point) -> float | None:
+    """Requests; a typed-in table may give only tokens."""
+    tokens, rate = _typical(point, "output_tokens") or point.workload.get("output_tokens"), point.figure("output_tps")
+    return point.figure("request_rps") or (rate / tokens if rate and isinstance(tokens, int | float) else None)
+
+
+def _prefill(points: list[Point], evidence: str = "") -> Note | None:
+    """At the lightest load, TTFT less one step is the time of one prompt. Do the prompts fill the server's time?"""
+    light, top = points[0], points[-1]
+    first_ms, rate = light.figure("ttft_ms.p50") or _typical(light, "ttft_ms"), _per_second(top)
+    step_ms, loaded_ms = _typical(light, "tpot_ms") or 0, _typical(top, "tpot_ms") or 0
+    if light is top or not first_ms or not rate or loaded_ms < 1.5 * step_ms:
+        return None
+    if not _PREFILL_BOUND[0] <= (share := (first_ms - step_ms) * rate / 1000) <= _PREFILL_BOUND[1]:
+        return None
+    return Note(
+        "prefill",
+        f"The limit is prefill: one prompt takes about {brief(first_ms - step_ms)} ms to read, and at {top.load} "
+        f"{brief(rate)} of them a second fill about {min(share, 1):.0%} of the server's time.{evidence} "
+        "Shorter or cached prompts, or more compute, would help; a larger batch would not.",
+    )
+
+
+def _from_latencies(points: list[Point]) -> Note | None:
+    """Past the knee, a queue shows in TTFT alone, and a batch that is too large in the time per token."""
+    if prefill := _prefill(points):
+        return prefill
+    knee, top = _knee(points) or points[0], points[-1]
+    steps, ends = ([_typical(point, name) or 0 for point in (knee, top)] for name in ("tpot_ms", "e2e_ms"))
+    if not all(ends) or ends[1] < 1.1 * ends[0]:
+        return None
+    hint = "" if "peak_waiting" in top.server else " The server's own figures (--metrics-url) would say more."
+    if not all(steps):
+        return Note("queueing", f"Beyond {knee.load}, more load only makes each request take longer.{hint}")
+    if steps[1] / steps[0] - 1 > 0.5 * (ends[1] / ends[0] - 1):
+        return Note(
+            "compute",
+            f"The limit is the speed of decoding: a larger batch slows every request, from {brief(steps[0])} to "
+            f"{brief(steps[1])} ms per token. Faster or more GPUs would help; a higher sequence limit would not.",
+        )
+    running = (top.figure("steady_output_tps") or top.figure("output_tps") or 0) * steps[1] / 1000
+    return Note(
+        "queueing",
+        f"Requests queue: at {top.load} they wait for their first token, while about {running:.0f} are served at "
+        f"once. A sequence limit, a full KV cache or a gateway would do that.{hint}",
+    )

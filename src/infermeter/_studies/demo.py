@@ -1,0 +1,34 @@
+"""`demo`: a short sweep of the simulated server, with its diagnosis and its capacity."""
+
+from infermeter._model.capacity import Search
+from infermeter._model.flags import FolderFlags
+from infermeter._model.load import Extent, Load
+from infermeter._model.progress import Listener
+from infermeter._model.slo import parse_slo
+from infermeter._model.spec import Spec
+from infermeter._model.sweep import Budget
+from infermeter._model.target import parse_target
+from infermeter._model.telemetry import TelemetrySpec
+from infermeter._model.workload import WorkloadSpec
+from infermeter._server.launch import simulated_server
+from infermeter._studies.bench import Bench
+from infermeter._studies.capacity import seek
+from infermeter._studies.session import Saved, Session
+from infermeter._studies.sweep import Course
+
+_LEVELS = (2, 4, 8, 16, 32)
+
+
+def demo(flags: FolderFlags, listener: Listener) -> Saved:
+    with Session("demo", [], flags, listener) as session, simulated_server("--max-seqs", 8) as url:
+        session.note(kind="simulated", command="infermeter demo")
+        listener.say(f"Sweeping a simulated server at {url}, then searching for its capacity")
+        spec = Spec(
+            load=Load(shape="concurrency", level=_LEVELS[0]),
+            workload=WorkloadSpec(input_tokens="64", output_tokens="12"),
+            extent=Extent(requests=160, duration_s=3),
+            slo=parse_slo({"slo": ["ttft.p95<60ms"]}),
+            seed=session.seed,
+        )
+        bench = Bench(session, parse_target(url, {"proxy": "none"}), TelemetrySpec(), [spec.workload])
+        return seek(Course(bench, Budget()), spec, Search(highest=_LEVELS[-1]), _LEVELS)
