@@ -1,10 +1,10 @@
-"""The `serve` command."""
-
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from infermeter._cli.groups import group
 from infermeter._model.profile import Profile, ProfileFlags, parse_profile
 
 
@@ -13,27 +13,26 @@ def main(
     port: int = 8000,
     host: str = "127.0.0.1",
     model: list[str] | None = None,
-    server: Annotated[ProfileFlags | None, Parameter(name="*", group="Server")] = None,
+    profile: Path | None = None,
+    server: Annotated[ProfileFlags | None, group("Server")] = None,
     until_stdin_closes: Annotated[bool, Parameter(show=False)] = False,
 ) -> int:
-    """Run a simulated inference server, with no GPU. Its URL is printed on stdout.
+    """Start a simulated inference server, with no GPU. Its URL is printed on stdout.
 
-    Parameters
-    ----------
-    port
-        0 picks a free one.
-    host
-        The address to listen on.
-    model
-        The model's name (default: simulated). Repeatable.
+    Args:
+        port: 0 picks a free one.
+        host: The address to listen on.
+        model: The model's name (default: simulated). Repeatable.
+        profile: Play the server that fit wrote to this file. The flags below then change that server.
     """
     from infermeter._server.serve import exit_when_stdin_closes, serve
+    from infermeter._store.model_file import load_model
 
-    played = parse_profile(server or {}, Profile())
+    played = parse_profile(server or {}, load_model(profile).profile if profile else Profile())
 
     def announce(url: str) -> None:
         print(url, flush=True)
-        print(f"Simulated server is ready. Measure it with: infermeter run {url}", file=sys.stderr)
+        print(f"The simulated server is ready. Measure it with: infermeter run {url}", file=sys.stderr)
 
     if until_stdin_closes:
         exit_when_stdin_closes()

@@ -30,8 +30,8 @@ class ProfileFlags(TypedDict, total=False):
     """Tokens in one step; a longer prompt is read in chunks (default 2,048)."""
     tensor_parallel: int
     """GPUs. N of them hold more KV cache and make a step N^0.7 times as fast."""
-    prefix_cache: bool
-    """Reuse the KV cache of a prompt's beginning (default: on)."""
+    no_prefix_cache: bool
+    """Do not reuse the KV cache of a prompt's beginning."""
     step_ms: float
     """Time of every step (default 4)."""
     sequence_ms: float
@@ -76,13 +76,13 @@ def parse_profile(flags: ProfileFlags, base: Profile) -> Profile:
     changes: dict[str, Any] = dict(flags)
     fraction = parse_number(changes.pop("memory_fraction", _USUAL_FRACTION), "--memory-fraction")
     gpus = parse_count(changes.pop("tensor_parallel", 1), "--tensor-parallel")
+    prefix_cache = not changes.pop("no_prefix_cache", not base.prefix_cache)
     for name, value in changes.items():
-        if name != "prefix_cache":
-            flag, timed = f"--{name.replace('_', '-')}", name.endswith("_ms")
-            limit = MAX_MS if timed else MAX_COUNT
-            if parse_number(value, flag, whole=not timed, zero=timed) > limit:
-                raise InputError(f"{flag} {value} is past the limit of {limit:,}.")
-    profile = structs.replace(base, **changes)
+        flag, timed = f"--{name.replace('_', '-')}", name.endswith("_ms")
+        limit = MAX_MS if timed else MAX_COUNT
+        if parse_number(value, flag, whole=not timed, zero=timed) > limit:
+            raise InputError(f"{flag} {value} is past the limit of {limit:,}.")
+    profile = structs.replace(base, prefix_cache=prefix_cache, **changes)
     if fraction > 1:
         raise InputError(f"--memory-fraction {fraction} is more than the GPU has. Give a share such as 0.9.")
     room = (fraction * gpus - _WEIGHTS_FRACTION) / (_USUAL_FRACTION - _WEIGHTS_FRACTION)

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+from infermeter._cli import groups
+from infermeter._cli.output import DONE, GATE_FAILED, OutputGroup, present
+from infermeter._model.plan import DemandFlags, FleetFlags
+
+DemandGroup = Annotated[DemandFlags | None, groups.group("Demand (a rate, --trace or --like)")]
+FleetGroup = Annotated[FleetFlags | None, groups.group("Fleet")]
+
+
+def main(
+    model: Path,
+    /,
+    *,
+    demand: DemandGroup = None,
+    workload: groups.WorkloadGroup = None,
+    judging: groups.JudgingGroup = None,
+    fleet: FleetGroup = None,
+    seed: int = 0,
+    output: OutputGroup = None,
+) -> int:
+    """Give replicas and cost for a demand, from a fitted model.
+
+    Args:
+        model: What fit wrote.
+        seed: Of the simulated arrivals and lengths.
+    """
+    from infermeter._studies.plan import plan
+
+    flags = groups.merged(demand, workload, judging, fleet, {"seed": seed}, output)
+    result, folder = plan(model, flags)
+    present(result, folder, json=flags.get("json", False))
+    return DONE if result.plan and result.plan.replicas else GATE_FAILED

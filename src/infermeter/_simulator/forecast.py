@@ -1,0 +1,126 @@
+"""A fitted model's prediction of one point, with an interval for every figure."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from infermeter._load.pacer import Pacer
+from infermeter._model.figures import DISTRIBUTIONS, STATISTICS
+from infermeter._model.fitted import Anchor, Fitted
+from infermeter._model.load import Extent
+from infermeter._model.profile import Profile
+from infermeter._model.request import Workload
+from infermeter._model.result import Point, Spread
+from infermeter._model.spec import Spec
+from infermeter._simulator.case import USUAL_WAVES
+from infermeter._simulator.lengths import Varied
+from infermeter._simulator.play import Played, play
+from infermeter._simulator.replay import Replay, runs_needed
+from infermeter._simulator.simulate import lengths_of, simulate
+from infermeter._simulator.trust import slow_and_fast
+from infermeter._workloads.source import Source
+
+_LUCK_KEYS = ["output_tps", "ttft_ms.mean", "tpot_ms.mean", "e2e_ms.mean"]
+_LUCK_REQUESTS = 3000
+_SAMPLED_REQUESTS = 200
+
+
+class Forecast(NamedTuple):
+    point: Point
+    slow: Point  # at the two ends of the interval
+    fast: Point
+    place: Anchor
+
+
+def forecast(model: Fitted, spec: Spec, source: Source) -> Forecast:
+    """Of several quick runs, the most typical gives the figures; the worst and the best help to bound them."""
+    spec = structs.replace(spec, extent=_extent(model, spec))
+    profile = profile_for(model, lengths_of(source, spec))
+
+    def quick(repeat: int) -> Played:
+        workload = workload_for(model, source, run := structs.replace(spec, repeat=repeat))
+        return play(profile, Pacer(run.load, run.extent, run.salt, workload), workload)
+
+    def whole(repeat: int, server: Profile) -> Point:
+        return simulate(run := structs.replace(spec, repeat=repeat), server, workload_for(model, source, run))
+
+    runs = [quick(0)]
+    typical = worst = best = 0
+    if not any(job.error for job in runs[0].jobs):
+        runs += map(quick, range(1, runs_needed(len(runs[0].jobs), _LUCK_REQUESTS)))
+        replays = [Replay(run, profile, closed=False) for run in runs]
+        if all(replay.complete for replay in replays):
+            luck = np.log(np.maximum([replay.figures(profile, _LUCK_KEYS) for replay in replays], 1e-9))
+            luck = (luck - luck.mean(axis=0)) / np.maximum(luck.std(axis=0), 1e-3)
+            slowness = luck[:, 1:].sum(axis=1)
+            typical, worst, best = int((luck**2).sum(axis=1).argmin()), int(slowness.argmax()), int(slowness.argmin())
+    place, longest = locate(spec, runs[typical])
+    slow, fast = slow_and_fast(model, profile, place, longest)
+    point, ends = whole(typical, profile), (whole(worst, slow), whole(best, fast))
+    return Forecast(with_intervals(point, ends), *ends, place)
+
+
+def profile_for(model: Fitted, workload: Workload) -> Profile:
+    """Data that does not state its prompts' length gives only their cost as a whole, so any prompt is given that."""
+    if model.input_known:
+        return model.profile
+    count = min(_SAMPLED_REQUESTS, len(workload.offsets_s or ()) or _SAMPLED_REQUESTS)
+    scale = model.anchors[0].input_tokens / float(
+        np.mean([workload.request(n).input_tokens or 1 for n in range(count)])
+    )
+    profile = model.profile
+    return structs.replace(
+        profile,
+        prefill_ms=profile.prefill_ms * scale,
+        attention_ms=profile.attention_ms * scale**2,
+        context_ms=profile.context_ms * scale,
+        batched_tokens=max(1, round(profile.batched_tokens / scale)),
+    )
+
+
+def workload_for(model: Fitted, source: Source, spec: Spec) -> Workload:
+    """If the data's lengths varied about the one number that it gave, so do those that are given as one number here."""
+    workload, label = lengths_of(source, spec), spec.workload.label()
+    if not model.length_spread or label.keys() != {"input_tokens", "output_tokens"}:
+        return workload
+    input_spread, output_spread = (model.length_spread * isinstance(tokens, int) for tokens in label.values())
+    return Varied(workload, input_spread, output_spread, spec.salt)
+
+
+def locate(spec: Spec, played: Played) -> tuple[Anchor, int]:
+    """Where a run lies, and the tokens of its longest request."""
+    sequences = [job.sequence for job in played.jobs]
+    input_tokens = sum(sequence.prompt_tokens for sequence in sequences)
+    place = Anchor(
+        shape=spec.load.shape,
+        running=played.logs[0].mean_running if len(played.logs[0].steps) else 1,
+        input_tokens=input_tokens / len(sequences),
+        output_tokens=sum(sequence.output_tokens for sequence in sequences) / len(sequences),
+        cached_share=sum(sequence.cached_tokens or 0 for sequence in sequences) / input_tokens,
+    )
+    return place, 2 * max(sequence.prompt_tokens + sequence.output_tokens for sequence in sequences)
+
+
+def with_intervals(point: Point, ends: tuple[Point, Point]) -> Point:
+    spread = {}
+    for name in point.metrics:
+        for key in [f"{name}.{statistic}" for statistic in STATISTICS] if name in DISTRIBUTIONS else [name]:
+            if point.figure(key) is not None:
+                values = [value for other in (point, *ends) if (value := other.figure(key)) is not None]
+                spread[key] = Spread(low=min(values), high=max(values))
+    others = [{part.cohort: part for part in end.cohorts} for end in ends]
+    cohorts = [with_intervals(p, (others[0].get(p.cohort, p), others[1].get(p.cohort, p))) for p in point.cohorts]
+    return structs.replace(point, spread=spread, cohorts=cohorts, valid=None, client={})
+
+
+def _extent(model: Fitted, spec: Spec) -> Extent:
+    """Data from other tools has no warm-up, and its figures show that. Predictions are made to match."""
+    extent = spec.extent
+    if model.warmed:
+        return extent
+    if extent.warmup_requests is None and extent.warmup_s is None:
+        extent = structs.replace(extent, warmup_requests=0)
+    if spec.load.shape == "concurrency" and not (extent.requests or extent.duration_s or spec.load.stages):
+        extent = structs.replace(extent, requests=USUAL_WAVES * int(spec.load.level or 1))
+    return extent

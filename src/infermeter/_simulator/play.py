@@ -1,0 +1,168 @@
+"""Plays a load against replicas on a virtual clock."""
+
+import heapq
+import itertools
+import random
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from infermeter._load.pacer import Pacer, Ticket
+from infermeter._model.errors import InputError
+from infermeter._model.plan import Routing
+from infermeter._model.profile import Profile
+from infermeter._model.request import Workload
+from infermeter._simulator.cache import chain
+from infermeter._simulator.replica import Log, Replica
+from infermeter._simulator.scheduler import Sequence
+
+MAX_REQUESTS = 1_000_000
+MAX_TOKENS = 500_000_000
+_REFUSAL_S = 0.001
+_USUAL_INPUT_TOKENS, _USUAL_OUTPUT_TOKENS = 256, 128  # where a request does not say
+
+
+class Fleet(NamedTuple):
+    replicas: int = 1
+    routing: Routing = "round-robin"
+
+
+class Job(Struct, eq=False):
+    ticket: Ticket
+    sequence: Sequence
+    replica: int
+    sent_s: float
+    cohort: str
+    shared_tokens: int
+    think_s: float
+    in_conversation: bool
+    end_s: float | None = None
+    error: str | None = None
+
+
+class Played(NamedTuple):
+    jobs: list[Job]  # in the order of their ends
+    logs: list[Log]  # per replica
+    preemptions: int
+
+
+def play(profile: Profile, pacer: Pacer, workload: Workload, fleet: Fleet | None = None) -> Played:
+    if (pacer.planned or 0) > MAX_REQUESTS:
+        raise _too_long()
+    return _Player(profile, pacer, workload, fleet or Fleet()).run()
+
+
+def _too_long() -> InputError:
+    return InputError(
+        f"The simulator stops at {MAX_REQUESTS:,} requests or {MAX_TOKENS:,} output tokens, and this load has more. "
+        "Lower --requests or --duration."
+    )
+
+
+class _Player:
+    def __init__(self, profile: Profile, pacer: Pacer, workload: Workload, fleet: Fleet) -> None:
+        self._profile, self._pacer, self._workload, self._routing = profile, pacer, workload, fleet.routing
+        self._replicas = [Replica(profile) for _ in range(fleet.replicas)]
+        self._runs: list[tuple[float, int]] = []  # when which replica is due; one that was cut short is there twice
+        self._events: list[tuple[float, int, Callable[[Job, float], None], Job]] = []
+        self._order = itertools.count()
+        self._idle: set[int] = set()  # replicas that were given work while idle
+        self._random = random.Random(0)
+        self._ended: list[Job] = []
+        self._sent: int = 0
+        self._tokens = 0
+
+    def run(self) -> Played:
+        """What happens at one instant goes in a real server's order: a busy replica begins its next step before the
+        client can answer the last one, and an idle one takes all of a burst."""
+        pacer, runs, events, now = self._pacer, self._runs, self._events, 0.0
+        while (due := min(pacer.next_due(), runs[0][0] if runs else inf, events[0][0] if events else inf)) < inf:
+            now = max(now, due)
+            while runs and runs[0][0] <= now:
+                due, number = heapq.heappop(runs)
+                if self._replicas[number].due == due:
+                    for sequence in self._replicas[number].end():
+                        self._end(sequence.owner, now)
+                    self._begin(number, now)
+            while ticket := pacer.take(now):
+                self._send(ticket, now)
+            while events and events[0][0] <= now:
+                _, _, action, job = heapq.heappop(events)
+                action(job, now)
+            while self._idle:
+                self._begin(self._idle.pop(), now)
+        preemptions = sum(replica.scheduler.preemptions for replica in self._replicas)
+        return Played(self._ended, [replica.log() for replica in self._replicas], preemptions)
+
+    def _at(self, moment: float, action: Callable[[Job, float], None], job: Job) -> None:
+        heapq.heappush(self._events, (moment, next(self._order), action, job))
+
+    def _begin(self, number: int, now: float) -> None:
+        replica = self._replicas[number]
+        replica.begin(now)
+        if replica.due < inf:
+            heapq.heappush(self._runs, (replica.due, number))
+
+    def _wake(self, number: int, now: float) -> None:
+        replica = self._replicas[number]
+        if (due := replica.due) == inf:
+            self._idle.add(number)
+        else:
+            replica.interrupt(now)
+            if replica.due != due:
+                heapq.heappush(self._runs, (replica.due, number))
+
+    def _send(self, ticket: Ticket, now: float) -> None:
+        request = self._workload.request(ticket.conversation, [""] * ticket.turn)
+        lengths = request.input_tokens or _USUAL_INPUT_TOKENS, request.output_tokens or _USUAL_OUTPUT_TOKENS
+        sequence = Sequence(*lengths, chain(request.blocks))
+        number = self._route(ticket)
+        talks = self._pacer.turns(ticket.conversation) > 1
+        job = Job(ticket, sequence, number, now, request.cohort, request.shared_tokens, request.think_s, talks)
+        sequence.owner = job
+        self._sent += 1
+        self._tokens += sequence.output_tokens
+        if self._sent > MAX_REQUESTS or self._tokens > MAX_TOKENS:
+            raise _too_long()
+        self._replicas[number].in_flight += 1
+        if not self._replicas[number].scheduler.fits(sum(lengths)):
+            job.error = "http_400"
+            return self._at(now + _REFUSAL_S, self._end, job)
+        queued = now + self._profile.overhead_ms / 1000
+        self._at(queued, self._queue, job)
+        if request.give_up_s is not None:
+            self._at(max(queued, now + request.give_up_s), self._give_up, job)
+        return None
+
+    def _route(self, ticket: Ticket) -> int:
+        count = len(self._replicas)
+        if count == 1 or self._routing == "round-robin":
+            return self._sent % count
+        if self._routing == "random":
+            return self._random.randrange(count)
+        if self._routing == "sticky":
+            return ticket.conversation % count
+        turn = self._sent  # ties go round, so that light load is spread too
+        return min(range(count), key=lambda number: (self._replicas[number].in_flight, (number - turn) % count))
+
+    def _queue(self, job: Job, now: float) -> None:
+        self._replicas[job.replica].arrived.append(job.sequence)
+        self._wake(job.replica, now)
+
+    def _give_up(self, job: Job, now: float) -> None:
+        if job.end_s is None:
+            job.error = "gave_up"
+            self._replicas[job.replica].withdrawn.append(job.sequence)
+            self._wake(job.replica, now)
+            self._end(job, now)
+
+    def _end(self, job: Job, now: float) -> None:
+        if job.end_s is None:
+            job.end_s = now
+            if not job.error:
+                job.sequence.blocks = []
+            self._ended.append(job)
+            self._replicas[job.replica].in_flight -= 1
+            self._pacer.finish(job.ticket, now, ok=not job.error, think_s=job.think_s)

@@ -1,0 +1,111 @@
+"""The simulator in the driver's place: a spec in, the same records and the same point out."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from infermeter._load.pacer import Pacer
+from infermeter._metrics.point import summarize
+from infermeter._metrics.tally import Tally
+from infermeter._model.profile import Profile
+from infermeter._model.record import Record
+from infermeter._model.request import Workload
+from infermeter._model.result import Point
+from infermeter._model.spec import Measurement, Spec
+from infermeter._model.telemetry import ServerFacts
+from infermeter._simulator.play import Fleet, Job, Played, play
+from infermeter._simulator.replica import Log
+from infermeter._workloads.source import Calibration, Source, open_source
+
+_BATCH_TOKENS = 200_000
+_SERIES_POINTS = 120
+
+
+def simulate(spec: Spec, profile: Profile, workload: Workload | None = None, fleet: Fleet | None = None) -> Point:
+    """The point that measuring such a server would give. `workload` stands in for the spec's own."""
+    workload = workload or lengths_of(open_source(spec.workload, "chat"), spec)
+    pacer = Pacer(spec.load, spec.extent, spec.salt, workload)
+    played = play(profile, pacer, workload, fleet)
+    tally = Tally(spec)
+    for job, record in zip(played.jobs, records(played, profile), strict=True):
+        record.client = job.ticket.seat if spec.load.shape == "clients" else None
+        tally.add(record)
+    server = _server_facts(played, profile)
+    return summarize(tally, Measurement(spec=spec, planned=pacer.planned, ending="done", server=server))
+
+
+def lengths_of(source: Source, spec: Spec) -> Workload:
+    """The spec's workload with no text in it."""
+    warmups = spec.extent.settled(spec.load).warmup_requests or 0
+    return source.workload(spec.salt, Calibration(), text=False, warmups=warmups)
+
+
+def records(played: Played, profile: Profile) -> Iterator[Record]:
+    """The times of the tokens are worked out for a batch of requests at a time, which bounds the memory."""
+    batch, tokens = [], 0
+    for job in played.jobs:
+        batch.append(job)
+        tokens += job.sequence.generated
+        if tokens > _BATCH_TOKENS or job is played.jobs[-1]:
+            yield from _batch_records(batch, played.logs, profile)
+            batch, tokens = [], 0
+
+
+def _batch_records(jobs: list[Job], logs: list[Log], profile: Profile) -> Iterator[Record]:
+    runs: dict[int, list[range]] = defaultdict(list)
+    for job in jobs:
+        runs[job.replica] += job.sequence.runs
+    ends = {}
+    for replica, own in runs.items():
+        first, stop = min((run.start for run in own), default=0), max((run.stop for run in own), default=0)
+        ends[replica] = first, np.rint(logs[replica].step_ends_s(profile, first, stop) * 1e6).astype(np.int64)
+    for job in jobs:
+        ticket, sequence, (first, ends_us) = job.ticket, job.sequence, ends[job.replica]
+        sent_us = round(job.sent_s * 1e6)
+        chunk_us: list[int] = []
+        for run in sequence.runs:
+            chunk_us += (ends_us[run.start - first : run.stop - first] - sent_us).tolist()
+        end_us = round((job.end_s or 0) * 1e6) - sent_us if job.error else chunk_us[-1]
+        if job.error:
+            chunk_us = [moment for moment in chunk_us if moment <= end_us]
+        yield Record(
+            index=ticket.index,
+            status="ok" if not job.error else "cancelled" if job.error == "gave_up" else "failed",
+            error=job.error,
+            message="The prompt and its reply do not fit into the KV cache." if job.error == "http_400" else None,
+            warmup=ticket.warmup,
+            cohort=job.cohort,
+            conversation=ticket.conversation if job.in_conversation else None,
+            turn=ticket.turn,
+            sent_us=sent_us,
+            wait_us=max(0, sent_us - round(ticket.due_s * 1e6)),
+            chunk_us=chunk_us,
+            answer_us=chunk_us[0] if chunk_us else None,
+            end_us=end_us,
+            shared_tokens=job.shared_tokens,
+            input_tokens=sequence.prompt_tokens,
+            output_tokens=len(chunk_us),
+            cached_tokens=sequence.cached_tokens,
+        )
+
+
+def _server_facts(played: Played, profile: Profile) -> ServerFacts:
+    """Of the first replica, but for the counts, which are of all."""
+    log = played.logs[0]
+    if not len(log.steps):
+        return ServerFacts()
+    seconds, end_s = log.end_s - log.start_s, float(log.end_s[-1])
+    levels = {"running": log.running, "waiting": log.waiting, "kv_usage": log.kv_tokens / profile.kv_tokens}
+    figures: dict[str, Any] = {"preemptions": played.preemptions, "peak_kv_usage": float(levels["kv_usage"].max())}
+    for name in ("running", "waiting"):
+        figures[f"peak_{name}"] = int(levels[name].max())
+        figures[f"mean_{name}"] = float(levels[name] @ seconds / end_s) if end_s else None
+    moments = np.linspace(0, end_s, _SERIES_POINTS)
+    run = np.minimum(np.searchsorted(log.end_s, moments), len(seconds) - 1)
+    busy = log.start_s[run] <= moments
+    series = {
+        name: list(zip(moments.tolist(), (level[run] * busy).tolist(), strict=True)) for name, level in levels.items()
+    }
+    return ServerFacts(figures=figures, series=series)

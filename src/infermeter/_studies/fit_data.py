@@ -1,0 +1,199 @@
+"""Which points of which results a fit stands on, and what is doubtful about them."""
+
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infermeter._metrics.point import MIX_COHORT
+from infermeter._model.errors import InputError, unknown
+from infermeter._model.load import Load
+from infermeter._model.note import Note
+from infermeter._model.result import Kind, Point, Result
+from infermeter._model.workload import DEFAULT_INPUT_TOKENS
+from infermeter._simulator.case import Case, length, make_case, with_records
+from infermeter._store.folder import load_result, read_measured, read_records
+
+MAX_POINTS = 60
+MAX_IN_FLIGHT = 10_000
+_MAX_REPLAYED = 5000  # requests of one measurement
+_MAX_LOST_SHARE = 0.05
+_ROLE = re.compile(r"prefill|decode", re.IGNORECASE)
+
+
+class Data(NamedTuple):
+    cases: list[Case]
+    kind: Kind
+    warmed: bool
+    input_known: bool
+    warnings: list[Note]
+    provenance: list[dict[str, Any]]
+
+
+def read_data(paths: Sequence[Path], where: Sequence[str]) -> Data:
+    if not paths:
+        raise InputError("Give at least one result: a folder that `run` or `import` wrote.")
+    results = {Path(path): load_result(path) for path in paths}
+    kinds = sorted({result.kind for result in results.values()})
+    if len(kinds) > 1 or kinds == ["predicted"]:
+        listing = ", ".join(f"{path} is {result.kind}" for path, result in results.items())
+        raise InputError(f"A fit needs measured, simulated or observed results, all of one kind, but {listing}.")
+    chosen = _choose([(path, point) for path, result in results.items() for point in _points(result)], where)
+    inputs = [tokens for _, point in chosen if (tokens := length(point, "input_tokens")[0])]
+    usual_input = statistics.median(inputs or [DEFAULT_INPUT_TOKENS])
+    cases: dict[Path, list[Case]] = defaultdict(list)
+    left_out: Counter[str] = Counter()
+    for path, point in chosen:
+        case = make_case(point, warmed=_warmed(results[path]), usual_input_tokens=usual_input)
+        if flaw := _flaw(point, case):
+            left_out[flaw] += 1
+        elif case:
+            cases[path].append(case)
+    reasons = "; ".join(f"{count} {flaw}" for flaw, count in left_out.items())
+    if not cases:
+        raise InputError(f"There is no point to fit: {reasons or 'the results hold none'}.")
+    used = [case for path, own in cases.items() for case in _with_own_records(path, results[path], own)]
+    warnings = list(_doubts([results[path] for path in cases], [case.point for case in used]))
+    if left_out:
+        warnings.append(Note("points_left_out", f"Points left out of the fit: {reasons}."))
+    if len(used) > MAX_POINTS:
+        raise InputError(f"These results have {len(used)} points, and a fit takes up to {MAX_POINTS}. Give fewer.")
+    if not inputs:
+        message = (
+            "The data does not state its prompts' length, so predictions give every prompt the cost of those prompts. "
+            "To predict other lengths, fit on results that state input tokens."
+        )
+        warnings.append(Note("input_length_unknown", message))
+    provenance = [
+        {"file": str(path), "job": results[path].job, "created": results[path].created, "points": len(own)}
+        for path, own in cases.items()
+    ]
+    return Data(used, kinds[0], any(_warmed(results[path]) for path in cases), bool(inputs), warnings, provenance)
+
+
+def _warmed(result: Result) -> bool:
+    """Other tools' figures, as a rule, include the start of the load."""
+    return result.kind == "observed" or (result.job != "import" and str(result.flags.get("warmup")) != "0")
+
+
+def _points(result: Result) -> list[Point]:
+    """An observed replica is an open loop at its mean rate. The parts of a mix are not loads of their own."""
+    if result.kind == "observed":
+        return [
+            Point(
+                load=Load(shape="rate", level=round(group.metrics.get("request_rps") or 0, 4)),
+                config={"pool": group.pool} if group.pool else {},
+                metrics={key: _mean_only(value) for key, value in group.metrics.items()},
+                server={"prefix_hit_rate": group.metrics.get("prefix_hit_rate")},
+            )
+            for group in result.replicas
+        ]
+    return [point for point in result.points if point.cohort == MIX_COHORT] or result.points
+
+
+def _mean_only(value: Any) -> Any:
+    """An observed quantile is only as fine as its bucket."""
+    return {"mean": value.get("mean")} if isinstance(value, dict) else value
+
+
+def _choose(points: list[tuple[Path, Point]], where: Sequence[str]) -> list[tuple[Path, Point]]:
+    def settings(point: Point) -> dict[str, str]:
+        return {key: str(value) for key, value in point.config.items()}
+
+    for text in where:
+        key, _, wanted = text.partition("=")
+        labels = [settings(point) | {"cohort": point.cohort} for _, point in points]
+        if key not in (keys := {name: None for label in labels for name in label}):
+            raise unknown("setting in --where", key, keys)
+        if wanted not in (values := {label[key]: None for label in labels if key in label}):
+            raise unknown(f"value of {key} in --where", wanted, values)
+        points = [pair for pair, label in zip(points, labels, strict=True) if label.get(key) == wanted]
+    values_of: dict[str, dict[str, None]] = defaultdict(dict)
+    for _, point in points:
+        for key, value in settings(point).items():
+            values_of[key][value] = None
+    if varied := {key: list(found) for key, found in values_of.items() if len(found) > 1}:
+        listing = "; ".join(f"{key}: {', '.join(found[:8])}" for key, found in varied.items())
+        example = " ".join(f"--where {key}={found[0]}" for key, found in varied.items())
+        raise InputError(f"A model is of one server, but these points differ in {listing}. Pick one: {example}")
+    return points
+
+
+def _flaw(point: Point, case: Case | None) -> str | None:
+    counts = point.requests
+    if point.valid is False:
+        return "invalid, since they describe the client"
+    if (counts.failed or 0) + (counts.cancelled or 0) > _MAX_LOST_SHARE * (counts.sent or counts.ok or 1):
+        return f"with more than {_MAX_LOST_SHARE:.0%} of their requests failed or cancelled"
+    if case is None:
+        return "without a steady load level, a reply length in tokens, or a latency or saturated throughput"
+    if (case.load.level or 0) > MAX_IN_FLIGHT:
+        return f"with a level past the limit of {MAX_IN_FLIGHT:,}"
+    return None
+
+
+def _with_own_records(path: Path, result: Result, cases: list[Case]) -> list[Case]:
+    """An open-loop point gives way to its first measurement, played request by request."""
+    folder = path if path.is_dir() else path.parent
+    wanted = [c for c in cases if not c.closed and 0 < (c.point.requests.sent or 0) <= _MAX_REPLAYED]
+    if not wanted or result.job == "import":
+        return cases
+    measured = read_measured(folder)
+    found: dict[int, tuple[Case, Point]] = {}
+    for case in wanted:
+        place = case.point.load, case.point.workload, case.point.config
+        for measurement, point in measured:
+            if (point.load, point.workload, point.config) == place and point.valid and point.requests.ok:
+                found[measurement.number] = case, point
+                break
+    records = defaultdict(list)
+    for record in read_records(folder):
+        if record.measurement in found:
+            record.chunk_us = []
+            records[record.measurement].append(record)
+    replaced = {}
+    for number, (case, point) in found.items():
+        if own := make_case(point, warmed=True, usual_input_tokens=case.input_tokens):
+            replaced[case] = with_records(own, records[number])
+    return [replaced.get(case, case) for case in cases]
+
+
+def _doubts(results: list[Result], points: list[Point]) -> Iterator[Note]:
+    signs = [sign for result in results for sign in _signs_of_several(result)]
+    if any(_ROLE.search(str(point.config.get("pool"))) for point in points):
+        signs.append("the pool is named for prefill or decode")
+    if any(len(point.server.get("roles") or ()) > 1 for point in points):
+        signs.append("its telemetry has several roles")
+    if signs:
+        yield Note(
+            "not_one_replica",
+            f"The model is one replica that does both prefill and decode, but this data is not: {signs[0]}. "
+            "Predictions treat the whole deployment as one server, and miss how its parts share the work. "
+            "Measure one such replica directly.",
+        )
+    if len(models := {str(model) for result in results if (model := result.target.get("model"))}) > 1:
+        yield Note(
+            "mixed_models", f"The results name different models: {', '.join(sorted(models))}. Fit each on its own."
+        )
+    if any(point.server.get("spec_acceptance_rate") or point.figure("spec_acceptance_rate") for point in points):
+        yield Note(
+            "speculative_decoding",
+            "The server decodes speculatively, and the model takes one token per step. TPOT and throughput carry over "
+            "to text that is as easy to guess as the measured text; ITL does not.",
+        )
+
+
+def _signs_of_several(result: Result) -> Iterator[str]:
+    settings = result.target.get("settings")
+    if isinstance(settings, dict) and (mode := settings.get("disaggregation_mode")) not in (None, "null"):
+        yield f"its disaggregation mode is {mode}"
+    if result.target.get("also_urls"):
+        yield "the load went to several URLs"
+    pages = result.flags.get("metrics_url")
+    if isinstance(pages, list) and len(pages) > 1:
+        yield "it has several metrics pages"
+    notes = [*result.warnings, *(note for point in result.points for note in point.warnings)]
+    if any("balancer" in note.code for note in notes):
+        yield "its URL answered from changing processes, as a load balancer does"

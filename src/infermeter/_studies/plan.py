@@ -1,0 +1,154 @@
+"""`plan`: replicas and cost for a demand, from a fitted model."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from msgspec import structs
+
+from infermeter._metrics.repeats import gather
+from infermeter._model.errors import InputError, unknown
+from infermeter._model.fitted import UNLIMITED, Anchor, Fitted
+from infermeter._model.flags import RunFlags
+from infermeter._model.note import Note
+from infermeter._model.plan import FleetFlags, Plan, Range, Routing
+from infermeter._model.result import Point
+from infermeter._model.spec import Spec
+from infermeter._model.units import parse_count, parse_number
+from infermeter._simulator.forecast import Forecast, with_intervals
+from infermeter._simulator.trust import slow_and_fast
+from infermeter._store.folder import ResultFolder
+from infermeter._store.model_file import load_model
+from infermeter._studies.capacity_trial import judge
+from infermeter._studies.outline import new_result
+from infermeter._studies.plan_fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
+from infermeter._studies.predict import judged, prediction, source_of
+from infermeter._studies.run import parse_specs
+from infermeter._studies.session import Saved
+
+_CONFIRM_S, _CONFIRM_REQUESTS, _CONFIRM_LIFETIMES = 60, 200, 10
+_OWN_FLAGS = (*FleetFlags.__annotations__, "seed")
+
+
+def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
+    if not flags.keys() & {"rate", "trace", "like"}:
+        raise InputError("plan needs a demand: --rate with the workload flags, --trace FILE or --like OBSERVATION.")
+    if not flags.get("slo"):
+        raise InputError("plan needs at least one --slo, such as 'ttft.p95<500ms'.")
+    if (routing := str(flags.get("routing", "round-robin")).lower()) not in get_args(Routing):
+        raise unknown("--routing", routing, get_args(Routing))
+    spare = parse_count(flags.get("spare", 0), "--spare", zero=True)
+    gpus = parse_number(flags.get("gpus_per_replica", 1), "--gpus-per-replica")
+    price = parse_number(flags["gpu_hour_price"], "--gpu-hour-price", zero=True) if "gpu_hour_price" in flags else None
+    model, seed = load_model(path), parse_count(flags.get("seed", 0), "--seed", zero=True)
+    spec, *others = parse_specs(cast(RunFlags, flags), seed)
+    if others:
+        raise InputError("A plan is for one demand. Give one rate and one length of each kind, or a distribution.")
+    source = source_of(spec.workload)
+    folder = ResultFolder.create(flags.get("out"), "plan")
+    try:
+        demand = Demand(model, spec, source, cast(Routing, routing))
+        needed, found = _size(model, demand, spec)
+        likely, fewest, most = (count and count + spare for count in needed)
+        answer = Plan(
+            replicas=likely,
+            replicas_low=fewest,
+            replicas_high=most,
+            spare=spare,
+            routing=cast(Routing, routing),
+            demand_rps=demand.rps,
+            replica_rps=needed[0] and demand.rps / needed[0],
+            gpus=likely and math.ceil(likely * gpus),
+            confirm=_confirm(demand, spec, needed[0], routing, flags) if needed[0] else None,
+        )
+        if price is not None and likely:
+            answer = _priced(answer, price * gpus, found.point)
+        findings, points = list(_findings(answer, demand, found.point)), gather([judged(model, found)])
+        warnings = [note for note in model.warnings if note.code == "limit_not_reached"]
+        result = prediction(
+            model, "plan", path, flags, [source], plan=answer, points=points, findings=findings, warnings=warnings
+        )
+        folder.save(result := structs.replace(result, seed=seed))
+    finally:
+        folder.discard_if_empty()
+    return Saved(result, folder)
+
+
+def _size(model: Fitted, demand: Demand, spec: Spec) -> tuple[tuple[int | None, int | None, int | None], Forecast]:
+    """Replicas on the likeliest, the fast and the slow server, and how the likeliest number of them fares."""
+    profile = demand.profile
+    if profile.max_seqs == UNLIMITED and model.limit is None:  # the answer must not rest on a batch never seen
+        profile = structs.replace(profile, max_seqs=model.peak_running)
+    alone = demand.alone(profile)
+    if (trial := judge(alone)).met is None:
+        raise InputError(f"The model predicts text metrics only: {trial.reason}. Drop that --slo.")
+    likely = demand.replicas_needed(profile)
+    point = demand.point(profile, likely) if likely else alone
+    place = Anchor(
+        shape=spec.load.shape,
+        running=max(1, point.server.get("mean_running") or 1),
+        input_tokens=point.figure("input_tokens.mean") or 1,
+        output_tokens=point.figure("output_tokens.mean") or 1,
+        cached_share=point.figure("cached_share") or 0,
+    )
+    longest = 2 * round((point.figure("input_tokens.max") or 1) + (point.figure("output_tokens.max") or 1))
+    slow, fast = slow_and_fast(model, demand.profile, place, longest)
+    fewest = demand.replicas_needed(fast, likely)
+    most = demand.replicas_needed(slow, likely) if likely else None
+    if likely:
+        fewest, most = min(likely, fewest or likely), most and max(likely, most)
+    slow_end, fast_end = (demand.point(end, likely) if likely else demand.alone(end) for end in (slow, fast))
+    return (likely, fewest, most), Forecast(with_intervals(point, (slow_end, fast_end)), slow_end, fast_end, place)
+
+
+def _priced(answer: Plan, replica_hour: float, point: Point) -> Plan:
+    """The fleet runs all the time, spares too, and serves the demand's tokens."""
+
+    def cost(per: float) -> Range:
+        counts = answer.replicas, answer.replicas_low, answer.replicas_high
+        return Range(*(None if count is None else count * replica_hour / per for count in counts))
+
+    inputs, outputs = (point.figure(f"{side}_tokens.mean") or 0 for side in ("input", "output"))
+    millions = (answer.demand_rps or 0) * 3600 / 1e6
+    return structs.replace(
+        answer,
+        cost_per_hour=cost(1),
+        cost_per_million_output_tokens=cost(millions * outputs),
+        cost_per_million_tokens=cost(millions * (inputs + outputs)),
+    )
+
+
+def _confirm(demand: Demand, spec: Spec, replicas: int, routing: str, flags: Mapping[str, Any]) -> str | None:
+    """One replica with its share of a rate. A trace cannot be shared out, so it needs the fleet behind its router."""
+    run = {name: value for name, value in flags.items() if name not in _OWN_FLAGS}
+    if not demand.trace:
+        run["rate"] = rate = float(f"{demand.rps / replicas:.3g}")
+        seconds = max(_CONFIRM_S, _CONFIRM_REQUESTS / rate, _CONFIRM_LIFETIMES * demand.lifetime_s)
+        run["duration"] = f"{math.ceil(seconds)}s"
+        name, _, shape = (spec.load.arrival or "poisson").partition(":")
+        if replicas > 1 and name != "constant":  # every N-th of random arrivals is more even; a random N-th is not
+            run["arrival"] = "poisson" if routing == "random" else f"gamma:{replicas * float(shape or 1):g}"
+    return new_result("predicted", "run", ["URL"], run).command
+
+
+def _findings(answer: Plan, demand: Demand, point: Point) -> Iterator[Note]:
+    if answer.replicas is None:
+        reason = judge(point).reason or "it is missed however thinly the load is spread"
+        hope = f" At the fast end of the interval, {answer.replicas_low} would." if answer.replicas_low else ""
+        yield Note("plan", f"No number of replicas meets the SLO. With one request at a time, {reason}.{hope}")
+        return
+    span = (
+        f"{answer.replicas_low} to {answer.replicas_high}" if answer.replicas_high else f"{answer.replicas_low} or more"
+    )
+    spares = f", {answer.spare} of them spare," * bool(answer.spare)
+    subject = "1 replica" if answer.replicas == 1 else f"{answer.replicas:,} replicas{spares}"
+    yield Note("plan", f"{subject} should serve {demand.rps:,.4g} requests/s within the SLO (95% interval: {span}).")
+    serving = answer.replicas - answer.spare
+    if demand.trace:
+        part = f"The plan is for the trace's busiest {MOST_TRACE_ROWS:,} rows. "
+        part *= len(demand.trace.offsets_s) == MOST_TRACE_ROWS
+        yield Note("scope", f"{part}The command that confirms it is for all {serving:,} serving, behind one URL.")
+    elif serving > 1:
+        group = min(serving, MOST_SIMULATED)
+        yield Note("scope", f"The figures are of {group} replicas together. The command that confirms it is for one.")

@@ -1,0 +1,108 @@
+"""A demand, and how a fleet of fitted replicas fares under it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct, structs
+
+from infermeter._load.schedule import mean_rate, planned_requests
+from infermeter._model.capacity import Search, Trial
+from infermeter._model.errors import InputError
+from infermeter._model.fitted import Fitted
+from infermeter._model.load import Extent, Load
+from infermeter._model.plan import Routing
+from infermeter._model.profile import Profile
+from infermeter._model.request import Request, Workload
+from infermeter._model.result import Point
+from infermeter._model.spec import Spec
+from infermeter._simulator.forecast import profile_for, workload_for
+from infermeter._simulator.play import Fleet
+from infermeter._simulator.simulate import simulate
+from infermeter._studies.capacity_search import find_capacity
+from infermeter._studies.capacity_trial import judge
+from infermeter._workloads.source import Source
+
+MAX_REPLICAS = 100_000
+MOST_SIMULATED = 8  # a larger fleet is a row of such groups, which gives away a little of what routing can gain
+MOST_TRACE_ROWS = 10_000
+_FEWEST_REQUESTS, _MOST_REQUESTS = 2000, 20_000
+_LIFETIMES = 15  # of a request, that a trial lasts so that a growing queue shows
+_IDLEST = 0.01  # the share of time that a replica is busy, below which more replicas change nothing
+
+
+class Stretch(Struct, frozen=True):
+    """Consecutive rows of a trace, as a trace of their own."""
+
+    trace: Workload
+    first: int
+    offsets_s: Sequence[float]
+
+    def requests_before(self, conversation: int) -> int:
+        return self.trace.requests_before(self.first + conversation) - self.trace.requests_before(self.first)
+
+    def request(self, conversation: int, replies: Sequence[str] = ()) -> Request:
+        return self.trace.request(conversation + self.first * (conversation >= 0), replies)
+
+
+class Demand:
+    def __init__(self, model: Fitted, spec: Spec, source: Source, routing: Routing) -> None:
+        self._model, self._spec, self._source, self._routing = model, spec, source, routing
+        workload = workload_for(model, source, spec)
+        self.rps = mean_rate(spec.load, workload)
+        self.profile = profile_for(model, workload)
+        self.trace = _busiest(workload, spec) if spec.load.shape == "trace" else None
+        self._points: dict[tuple[Profile, int, int], Point] = {}
+        busy = self._closed_loop(self.profile, model.peak_running)
+        if not (e2e_ms := busy.figure("e2e_ms.mean")):
+            raise InputError("No request of this workload fits into the model's KV cache. Use shorter ones.")
+        self.lifetime_s = e2e_ms / 1000
+        self._guess = self.rps / (busy.figure("request_rps") or 1)
+
+    def alone(self, profile: Profile) -> Point:
+        """One request at a time: no fleet does better."""
+        return self._closed_loop(profile, 1)
+
+    def replicas_needed(self, profile: Profile, start: int | None = None) -> int | None:
+        """The capacity search finds the highest level that passes, so here a fleet passes by being too small."""
+
+        def attempt(replicas: float, repeat: int) -> Trial:
+            return Trial(level=replicas, met=not judge(self.point(profile, int(replicas), repeat)).met)
+
+        if not judge(self.alone(profile)).met:
+            return None
+        most = min(MAX_REPLICAS, math.ceil(self.rps * self.lifetime_s / _IDLEST) + MOST_SIMULATED)
+        first = min(most, start or math.ceil(self._guess))
+        found = find_capacity(attempt, Search(start=first, highest=most, passes=1))
+        return None if found.failing_level is None else int(found.failing_level)
+
+    def point(self, profile: Profile, replicas: int, repeat: int = 0) -> Point:
+        key = profile, replicas, 0 if self.trace else repeat
+        if key not in self._points:
+            simulated = replicas if self.trace else min(replicas, MOST_SIMULATED)
+            spec = structs.replace(self._spec, repeat=key[2], config={"replicas": simulated})
+            if not self.trace:
+                rate = float(f"{self.rps * simulated / replicas:.4g}")
+                spec = structs.replace(spec, load=structs.replace(spec.load, level=rate), extent=self._extent(rate))
+            workload = self.trace or workload_for(self._model, self._source, spec)
+            self._points[key] = simulate(spec, profile, workload, Fleet(simulated, self._routing))
+        return self._points[key]
+
+    def _extent(self, rate: float) -> Extent:
+        in_flight = math.ceil(rate * self.lifetime_s)
+        requests = min(_MOST_REQUESTS, max(_FEWEST_REQUESTS, _LIFETIMES * in_flight))
+        return Extent(requests=requests, warmup_requests=min(requests, 2 * in_flight))
+
+    def _closed_loop(self, profile: Profile, level: int) -> Point:
+        rows = len(self.trace.offsets_s) if self.trace else _MOST_REQUESTS
+        extent = Extent(requests=min(rows, max(200, 5 * level)), warmup_requests=None if not self.trace else 0)
+        spec = structs.replace(self._spec, load=Load(shape="concurrency", level=level), extent=extent)
+        return simulate(spec, profile, self.trace or workload_for(self._model, self._source, spec))
+
+
+def _busiest(trace: Workload, spec: Spec) -> Stretch:
+    """All of a short trace; of a long one, the rows that come closest together."""
+    offsets = np.asarray(trace.offsets_s)[: planned_requests(spec.load, spec.extent, trace)]
+    rows = min(len(offsets), MOST_TRACE_ROWS)
+    first = int(np.argmin(offsets[rows - 1 :] - offsets[: len(offsets) - rows + 1]))
+    return Stretch(trace, first, (offsets[first : first + rows] - offsets[first]).tolist())

@@ -1,0 +1,112 @@
+"""`predict`: the result that `run` would give, from a fitted model."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+from msgspec import structs
+
+from infermeter._metrics.repeats import gather
+from infermeter._model.fitted import UNLIMITED, Anchor, Fitted
+from infermeter._model.flags import RunFlags
+from infermeter._model.note import Note
+from infermeter._model.result import Point, Result
+from infermeter._model.units import parse_count
+from infermeter._model.workload import WorkloadSpec
+from infermeter._simulator.forecast import Forecast, forecast
+from infermeter._store.folder import ResultFolder
+from infermeter._store.model_file import load_model
+from infermeter._studies.fit import measure_command
+from infermeter._studies.outline import new_result
+from infermeter._studies.run import parse_specs
+from infermeter._studies.session import Saved
+from infermeter._workloads.source import Source, open_source
+
+_NEAR = 1.25  # a factor within which a value counts as one that was fitted
+_NEAR_SHARE = 0.15
+_OF_THE_LOAD = ("rate_not_held", "unstable")  # the other warnings are about measuring
+_FOR_FIT_ONLY = ("limit_not_reached", "points_left_out")
+
+
+def predict(path: Path, flags: Mapping[str, Any]) -> Saved:
+    model, seed = load_model(path), parse_count(flags.get("seed", 0), "--seed", zero=True)
+    specs = parse_specs(cast(RunFlags, flags), seed)
+    sources = {msgspec.json.encode(spec.workload): spec.workload for spec in specs}
+    opened = {key: source_of(workload) for key, workload in sources.items()}
+    folder = ResultFolder.create(flags.get("out"), "predict")
+    try:
+        points = [judged(model, forecast(model, spec, opened[msgspec.json.encode(spec.workload)])) for spec in specs]
+        result = prediction(model, "predict", path, flags, list(opened.values()), points=gather(points), seed=seed)
+        folder.save(result)
+    finally:
+        folder.discard_if_empty()
+    return Saved(result, folder)
+
+
+def source_of(workload: WorkloadSpec) -> Source:
+    return open_source(workload, "chat").fit_context(None)
+
+
+def prediction(
+    model: Fitted, job: str, path: Path, flags: Mapping[str, Any], sources: list[Source], **sections: Any
+) -> Result:
+    """A predicted result, with what its model stands on and what is doubtful about that."""
+    warnings = [note for note in model.warnings if note.code not in _FOR_FIT_ONLY]
+    if model.kind == "simulated":
+        warnings.append(
+            Note("simulated_data", "The model was fitted on simulated data, so it describes no real server.")
+        )
+    if any(source.spec.images or source.spec.audio for source in sources):
+        warnings.append(Note("media_ignored", "The model knows only text, so images and sound cost nothing in it."))
+    described = [source.describe() for source in sources]
+    return new_result(
+        "predicted",
+        job,
+        [path],
+        flags,
+        workload=described[0] if len(described) == 1 else {"workloads": described},
+        provenance=[{"file": str(path), "format": "model", "kind": model.kind}, *model.provenance],
+        findings=[*sections.pop("findings", ()), *model.findings[:1]],
+        warnings=[*sections.pop("warnings", ()), *warnings, *(note for s in sources for note in s.warnings)],
+        fitted_on=model.points,
+        **sections,
+    )
+
+
+def judged(model: Fitted, found: Forecast) -> Point:
+    """The point, with warnings where it leaves the data or its verdict could go either way."""
+    point = found.point
+    warnings = [note for note in point.warnings if note.code in _OF_THE_LOAD]
+    if gaps := list(_gaps(model, point, found.place)):
+        in_flight = round(point.figure("peak_concurrency") or 1)
+        command = measure_command([in_flight], found.place.input_tokens, found.place.output_tokens)
+        message = f"This lies outside the data that the model was fitted on: {'; '.join(gaps)}. Measure next: {command}"
+        warnings.append(Note("outside_fitted_data", message))
+    if len({end.slo.met for end in (point, found.slow, found.fast) if end.slo}) > 1:
+        message = "The SLO is met at one end of the interval and missed at the other. Confirm it with `infermeter run`."
+        warnings.append(Note("slo_uncertain", message))
+    server = point.server | ({"peak_kv_usage": None} if model.profile.kv_tokens == UNLIMITED else {})
+    return structs.replace(point, warnings=warnings, server=server)
+
+
+def _gaps(model: Fitted, point: Point, place: Anchor) -> Iterator[str]:
+    def span(name: str) -> tuple[float, float]:
+        values = [getattr(anchor, name) for anchor in model.anchors]
+        return min(values), max(values)
+
+    if (running := point.server.get("peak_running") or 0) > model.peak_running * (_NEAR if model.limit else 1):
+        yield f"{running} sequences run at once, against at most {model.peak_running}, so it may run into a limit"
+    elif place.running < span("running")[0] / _NEAR:
+        yield f"{place.running:.1f} sequences run on average, against at least {span('running')[0]:.1f}"
+    elif point.server.get("peak_waiting", 0) > max(4, running) * 2 and not model.limit:
+        yield "a long queue forms, which no fitted point had"
+    for name, words in (("input_tokens", "prompts"), ("output_tokens", "replies")):
+        (low, high), tokens = span(name), getattr(place, name)
+        if not low / _NEAR <= tokens <= high * _NEAR and (model.input_known or words == "replies"):
+            fitted = f"{low:,.0f}" if high < low * _NEAR else f"{low:,.0f} to {high:,.0f}"
+            yield f"{words} have {tokens:,.0f} tokens, against {fitted}"
+    low, high = span("cached_share")
+    if not low - _NEAR_SHARE <= place.cached_share <= high + _NEAR_SHARE:
+        nearest = high if place.cached_share > high else low
+        yield f"{place.cached_share:.0%} of the input is cached, against {nearest:.0%}"
