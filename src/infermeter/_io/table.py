@@ -34,8 +34,8 @@ def column_name(cell: str) -> str:
 class Table:
     """Iterate it once for the rows below the header. Each has at least the header's cells; empty rows are left out."""
 
-    def __init__(self, path: Path, lines: Iterable[str], header_line: int, delimiter: str) -> None:
-        self.path, self.header_line, self._delimiter = path, header_line, delimiter
+    def __init__(self, path: Path, lines: Iterable[str], header_line: int, delimiter: str, ragged: bool) -> None:
+        self.path, self.header_line, self._delimiter, self._ragged = path, header_line, delimiter, ragged
         self.header: list[str] = []
         self._rows = self._read(lines)
         self.header = [cell.strip() for cell in next(self._rows)[1]]
@@ -83,6 +83,8 @@ class Table:
             raise self.error(row, column, "is not a number")
         if self._mark in readings:
             return readings[self._mark]
+        if self._mark is None and self._delimiter == ";" and "," in row[1][column] and not whole:
+            return min(readings.values())  # decimal commas are why spreadsheets use semicolons
         values = sorted({value for value in readings.values() if value.is_integer() or not whole} or readings.values())
         if len(values) > 1:
             choice = " or ".join(f"{value:.15g}" for value in values)
@@ -105,7 +107,7 @@ class Table:
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
         width = len(self.header)
-        if width and any(cell.strip() for cell in cells[width:]):
+        if width and not self._ragged and any(cell.strip() for cell in cells[width:]):
             raise InputError(
                 f"{self.path}, line {line} has {len(cells)} cells, but the header has {width}. "
                 f"Put quotes around a cell that holds a {self._delimiter!r}."
@@ -114,8 +116,10 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, expected: Collection[str], limit: int = MAX_BYTES) -> Iterator[Table]:
-    """The table whose header is the early line with the most of the `expected` column names."""
+def open_table(
+    path: Path, expected: Collection[str], limit: int = MAX_BYTES, *, ragged: bool = False
+) -> Iterator[Table]:
+    """Its header is the early line with the most `expected` names. Only if `ragged` may a row be wider than that."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     with open_text(path, limit) as file:
         head = list(islice(file, MAX_TITLE_LINES))
@@ -125,7 +129,7 @@ def open_table(path: Path, expected: Collection[str], limit: int = MAX_BYTES) ->
                 raise InputError(f"{path} is empty.")
             raise InputError(f"{path} has no header with a column of: {', '.join(expected)}. It starts {first[:80]!r}.")
         index, delimiter = found
-        yield Table(path, chain(head[index:], file), index + 1, delimiter)
+        yield Table(path, chain(head[index:], file), index + 1, delimiter, ragged)
 
 
 def find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str] | None:

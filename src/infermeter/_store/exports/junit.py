@@ -3,8 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from infermeter._model.errors import InputError
+from infermeter._model.escaping import printable
 from infermeter._model.result import Point, Result
-from infermeter._store.exports.wording import amount, one_line, point_names, rule_outcome
+from infermeter._store.exports.wording import amount, point_names, rule_outcome
 
 Case = tuple[str, bool | None, str]  # name, whether it passed, what was seen
 
@@ -28,16 +29,16 @@ def render(result: Result) -> str:
 
     root = Element("testsuites", name=f"infermeter ({result.kind})")
     for name, cases, point in suites:
-        title = one_line(f"{name} ({result.kind})")
+        title = printable(f"{name} ({result.kind})")
         suite = SubElement(root, "testsuite", _counts(cases), name=title)
         suite.set("time", f"{(point and point.figure('duration_s')) or 0:.3f}")
         for rule, passed, seen in cases:
-            case = SubElement(suite, "testcase", name=one_line(rule), classname=title)
+            case = SubElement(suite, "testcase", name=printable(rule), classname=title)
             if not passed:
-                SubElement(case, "error" if passed is None else "failure", message=one_line(seen))
-            SubElement(case, "system-out").text = one_line(seen)
+                SubElement(case, "error" if passed is None else "failure", message=printable(seen))
+            SubElement(case, "system-out").text = printable(seen)
         notes = [*result.warnings, *(point.warnings if point else ())]
-        SubElement(suite, "system-err").text = "\n".join(one_line(note.message) for note in notes)
+        SubElement(suite, "system-err").text = "\n".join(printable(note.message) for note in notes)
     root.attrib |= _counts([case for _, cases, _ in suites for case in cases])
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'

@@ -1,13 +1,13 @@
 """Markdown for a pull request or a wiki: the answer, the warnings, then the figures."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from infermeter._model.escaping import markdown_text, printable
 from infermeter._model.figures import FIGURES
 from infermeter._model.observation import OBSERVED_TOTALS
 from infermeter._model.result import Point, Result
-from infermeter._store.exports.wording import amount, one_line, point_names, rule_outcome
+from infermeter._store.exports.wording import amount, point_names, rule_outcome
 from infermeter._store.imports.run import find
 
 _TOTALS = ("requests", "request_rps", "output_tps", "inputs_per_s", "audio_throughput", "prefix_hit_rate")
@@ -18,12 +18,12 @@ _VERDICTS = {True: "met", False: "missed", None: "not judged"}
 def render(result: Result) -> str:
     names = point_names(result.points)
     title = ": ".join(filter(None, [f"infermeter {result.job}", result.target.get("model")]))
-    blocks = [f"## {_text(title)} ({result.kind}{'' if result.complete else ', partial'})"]
-    blocks += [_text(note.message) for note in result.findings]
+    blocks = [f"## {markdown_text(title)} ({result.kind}{'' if result.complete else ', partial'})"]
+    blocks += [markdown_text(note.message) for note in result.findings]
     warnings = [note.message for note in result.warnings]
     for name, point in zip(names, result.points, strict=True):
         warnings += [f"{name}: {note.message}" for note in point.warnings]
-    blocks.append("\n".join(f"- **Warning:** {_text(message)}" for message in warnings))
+    blocks.append("\n".join(f"- **Warning:** {markdown_text(message)}" for message in warnings))
     rows = [_point_cells(name, point) for name, point in zip(names, result.points, strict=True)]
     rows += [{"Pool": pool.name} | _figure_cells(pool.metrics) for pool in result.pools]
     replicas = [{"Replica": one.name, "Pool": one.pool} | _figure_cells(one.metrics) for one in result.replicas]
@@ -35,7 +35,7 @@ def render(result: Result) -> str:
     ]
     blocks += map(_table, (rows, replicas, rules))
     if result.command:
-        blocks.append(f"To repeat it:\n\n    {one_line(result.command)}")
+        blocks.append(f"To repeat it:\n\n    {printable(result.command)}")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -77,13 +77,8 @@ def _table(rows: list[dict[str, Any]]) -> str:
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    body = [line("–" if row.get(heading) is None else _text(row[heading]) for heading in headings) for row in rows]
+    body = [
+        line("–" if row.get(heading) is None else markdown_text(str(row[heading])) for heading in headings)
+        for row in rows
+    ]
     return "\n".join([line(headings), line("---" for _ in headings), *body])
-
-
-def _text(text: object) -> str:
-    """Nothing in it starts markup, HTML, a link or a mention."""
-    escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]", r"\\\g<0>", one_line(text))
-    for character, entity in (("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("@", "@&#8203;"), ("://", "&#58;//")):
-        escaped = escaped.replace(character, entity)
-    return escaped

@@ -11,7 +11,7 @@ from infermeter._metrics.values import request_values
 from infermeter._model.figures import DISTRIBUTIONS
 from infermeter._model.result import Point, Result
 from infermeter._model.spec import Spec
-from infermeter._store.folder import read_measured, read_records
+from infermeter._store.folder import read_measurements, read_records
 
 _RECORD_COLUMNS: dict[str, type] = {
     "kind": str,
@@ -49,7 +49,9 @@ class Rows(NamedTuple):
 
 
 def summary_rows(result: Result) -> Rows:
-    rows = [{"kind": result.kind} | _point_row(point) for point in result.points]
+    shapes: dict[str, Any] = dict.fromkeys(point.load.shape for point in result.points)
+    first = {"kind": result.kind, "model": result.target.get("model"), **shapes}
+    rows = [first | _point_row(point) for point in result.points]
     for scope, groups in (("pool", result.pools), ("replica", result.replicas)):
         for group in groups:
             names = {
@@ -86,7 +88,7 @@ def record_rows(result: Result, path: Path) -> Rows:
 
 
 def _specs(folder: Path) -> dict[int, Spec]:
-    return {measurement.number: measurement.spec for measurement, _ in read_measured(folder)}
+    return {measurement.number: measurement.spec for measurement in read_measurements(folder)}
 
 
 def _point_row(point: Point) -> dict[str, Any]:

@@ -1,15 +1,7 @@
 """Names and figures for the exports that people read."""
 
-import re
-
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point, RuleVerdict
-
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def one_line(text: object) -> str:
-    return _UNPRINTABLE.sub(" ", str(text))
 
 
 def point_names(points: list[Point]) -> list[str]:

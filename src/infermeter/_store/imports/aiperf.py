@@ -62,21 +62,21 @@ def read(document: dict[str, Any]) -> list[Run]:
 def read_csv(path: Path) -> list[Run]:
     """The CSV does not state the load, but the folder that the tool makes for it does."""
     document: dict[str, Any] = {}
-    with open_table(path, COLUMNS) as table:
+    with open_table(path, COLUMNS, ragged=True) as table:
         header = [column_name(cell) for cell in table.header]
         start = table.column("Metric") or 0
         for row in table:
             cells = [column_name(cell) for cell in row[1]]
-            if "metric" in cells:  # the next table; those after the totals are about GPUs
-                header = ["avg" if cell == "value" else cell for cell in cells]
-                if not {"value", "avg"} & set(cells[start + 1 : start + 2]):
+            if "metric" in cells:  # the next table
+                if any(cell.startswith("gpu") for cell in cells):
                     break
+                header, start = ["avg" if cell == "value" else cell for cell in cells], cells.index("metric")
                 continue
             name, _, unit = row[1][start].strip().lower().partition("(")
             figures = {
                 statistic: table.number(row, place)
-                for place, statistic in enumerate(header)
-                if place > start and statistic and cells[place] not in ("", "n/a", "nan")
+                for place, (statistic, cell) in enumerate(zip(header, cells, strict=False))
+                if re.fullmatch(r"avg|min|max|std|p\d+", statistic) and cell not in ("", "n/a", "nan")
             }
             document["_".join(name.split())] = figures | {"unit": unit.strip(") ")}
     if not document.keys() & {"request_throughput", "error_request_count"}:

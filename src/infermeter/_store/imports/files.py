@@ -13,6 +13,7 @@ from infermeter._io.table import MAX_TITLE_LINES, find_header
 from infermeter._io.text import json_values, open_text
 from infermeter._model.errors import InputError
 from infermeter._model.result import Result
+from infermeter._store.folder import load_result
 from infermeter._store.imports import (
     aiperf,
     burst_sweep,
@@ -105,6 +106,8 @@ def _read(path: Path, head: str) -> tuple[str, list[Run] | Result]:
     start = head.lstrip()
     if not start:
         raise InputError(f"{path} is empty.")
+    if start.startswith("Run Info"):
+        raise InputError(f"{path} looks like GuideLLM's CSV. Import its JSON report instead.")
     lines = head.splitlines()[:MAX_TITLE_LINES]
     is_json = start[0] == "{" or (start[0] == "[" and start[1:].lstrip()[:1] in ("{", "[", "]", ""))
     for name, (columns, read) in _TABLES.items():
@@ -125,6 +128,7 @@ def _read(path: Path, head: str) -> tuple[str, list[Run] | Result]:
 def _read_json(path: Path, documents: list[tuple[int, Any]], head: str) -> tuple[str, list[Run] | Result]:
     line, first = documents[0]
     if isinstance(first, dict) and "schema_version" in first and "kind" in first:
+        load_result(path)  # says so if it is damaged, or of a newer version
         raise InputError(f"{path} is a result of infermeter. Give its folder to report, compare, export or fit.")
     if len(documents) == 1 and isinstance(first, list) and first and not _format_of(first):
         documents = [(line, document) for document in first]  # results gathered into a list, as by vllm bench sweep

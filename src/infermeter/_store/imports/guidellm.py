@@ -55,7 +55,7 @@ def _point(benchmark: dict[str, Any], asked: dict[str, Any]) -> Point:
     metrics["total_output_tokens"] = count(successes, "output_token_count/total_sum")
     other = {key: number(successes, f"{key}/mean") for key in ("time_per_output_token_ms", "request_concurrency")}
     return Point(
-        load=_load(find(benchmark, "config/strategy", "scheduler/strategy", "args/strategy")),
+        load=_load(find(benchmark, "config/strategy", "scheduler/strategy", "args/strategy"), count(totals, "total")),
         workload=asked,
         requests=counts(ok, failed, cancelled),
         metrics=metrics,
@@ -64,10 +64,12 @@ def _point(benchmark: dict[str, Any], asked: dict[str, Any]) -> Point:
     )
 
 
-def _load(strategy: Any) -> Load:
+def _load(strategy: Any, requests: int | None) -> Load:
     name = find(strategy, "type_")
     if name in ("constant", "poisson"):
         return load("rate", number(strategy, "rate"), arrival=name)
+    if name == "throughput" and requests and requests <= (count(strategy, "max_concurrency") or requests):
+        return load("burst", requests)
     if name == "trace":
         return load("trace", 1 / (number(strategy, "time_scale") or 1))
     return load("concurrency", 1 if name == "synchronous" else count(strategy, "streams", "max_concurrency"))

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from infermeter._metrics.diagnosis import diagnose, mark_knees
 from infermeter._metrics.pareto import mark_fronts
 from infermeter._metrics.repeats import gather
 from infermeter._model import secrets
@@ -54,14 +55,17 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]], *, as_repeats: bool
     target = {"model": shared.pop("model", None), "settings": shared}
     order: dict[str, int] = {}
     points.sort(key=lambda point: (order.setdefault(_series(point), len(order)), point.load.level or 0))
+    if not (study := _study(runs)):
+        points = mark_knees(points)
     return Result(
         kind=runs[0].kind,
         job="import",
         complete=all(run.point.complete for run in runs if not run.study),
         target={key: value for key, value in target.items() if value},
         provenance=secrets.public_json(provenance),
+        findings=[] if study else diagnose(points),
         warnings=notes,
-        points=_with_fronts(points, study := _study(runs)),
+        points=_with_fronts(points, study),
         study=study,
     )
 

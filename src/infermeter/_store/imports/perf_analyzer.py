@@ -1,5 +1,6 @@
 """The CSV that perf_analyzer's -f writes. Its times are in microseconds."""
 
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -31,10 +32,15 @@ def read(path: Path) -> list[Run]:
 
 
 def _point(table: Table, row: Row) -> Point:
+    # Microseconds written without separators show that 153.438 has none either.
+    ungrouped = any(re.fullmatch(r"\d{4,}", text.strip()) for text in row[1])
+
     def cell(name: str, *, whole: bool = True) -> float | None:
-        if (place := table.column(name)) is None:
+        if (place := table.column(name)) is None or not (text := row[1][place].strip()):
             return None
-        if (value := table.number(row, place, whole=whole and row[1][place].count(".") == 0)) < 0:
+        if ungrouped and re.fullmatch(r"\d{1,9}[.,]\d+", text):
+            return float(text.replace(",", "."))
+        if (value := table.number(row, place, whole=whole)) < 0:
             raise table.error(row, place, "is negative")
         return value
 

@@ -19,12 +19,13 @@ from infermeter._store.imports.run import MAX_RUNS, Run, as_number, kind_of, len
 SHAPES: tuple[Shape, ...] = ("concurrency", "rate", "burst", "clients", "trace")
 LENGTHS = ("input_tokens", "output_tokens")
 COLUMNS = (*SHAPES[:3], *LENGTHS, "requests", "output_tps", "ttft_ms", "tpot_ms", "e2e_ms")
+_PARTS = ("text", "label", "config", "workload", "number", "metrics", "server")
 _COUNTS = ("requests", "ok", "failed", "cancelled")
 _SETTINGS = ("model", "engine", "gpu")
 _TEXTS = ("kind", "cohort", "valid", "complete", "arrival", *_SETTINGS)
 _NUMBERS = (*SHAPES, *LENGTHS, *_COUNTS, "client_rate", "max_in_flight")
 _DERIVED = re.compile(
-    r"(slo|spread|errors|workload|server)\..+|.+\.max_error|warnings|pareto|repeats|sent"
+    r"(slo|spread|errors|server)\..+|.+\.max_error|warnings|pareto|repeats|sent"
 )  # our export writes these
 _NOT_STATED = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none", "?")
 _FIGURES = {column_name(key): (key, 1) for key in DISTRIBUTIONS | TOTALS}
@@ -32,7 +33,7 @@ _FIGURES |= {column_name(key[:-2] + "s"): (key, 1000) for key in DISTRIBUTIONS i
 
 
 class _Column(NamedTuple):
-    part: str  # text, number, metrics, server, config or label
+    part: str  # one of _PARTS
     name: str
     statistic: str | None = None
     scale: float = 1
@@ -51,8 +52,8 @@ def read(path: Path) -> list[Run]:
 
 def _column(table: Table, cell: str) -> _Column | None:
     part, _, rest = cell.partition(".")
-    if part.lower() == "config" and rest:
-        return _Column("config", rest)
+    if part.lower() in ("config", "workload") and rest:
+        return _Column(part.lower(), rest)
     if part.lower() == "server" and rest.lower() in SERVER_FIGURES:
         return _Column("server", rest.lower())
     if not cell or _DERIVED.fullmatch(cell.lower()):
@@ -78,7 +79,10 @@ def _column(table: Table, cell: str) -> _Column | None:
 
 
 def _check_header(table: Table, columns: list[_Column]) -> None:
-    place, names = f"{table.path}, line {table.header_line}", [column[:3] for column in columns]
+    place, names = (
+        f"{table.path}, line {table.header_line}",
+        [column[:3] for column in columns if column.part != "label"],
+    )
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{place}: two columns give {'.'.join(filter(None, twice[1:]))}. Keep one.")
     numbers = {column.name for column in columns if column.part == "number"}
@@ -97,12 +101,14 @@ def _is_remark(table: Table, row: Row) -> bool:
 
 
 def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
-    parts: dict[str, dict[str, Any]] = {part: {} for part in ("text", "number", "metrics", "server", "config", "label")}
+    parts: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
     for place, column in columns.items():
         if (cell := row[1][place].strip()).lower() in _NOT_STATED:
             continue
-        if column.part in ("text", "config", "label"):
-            parts[column.part][column.name] = _typed(cell) if column.part == "config" else cell
+        if column.part in ("text", "label"):
+            parts[column.part][column.name] = cell
+        elif column.part in ("config", "workload"):
+            parts[column.part][column.name] = _typed(cell)
         elif column.statistic:
             parts["metrics"].setdefault(column.name, {})[column.statistic] = _number(table, row, place, column)
         else:
@@ -120,7 +126,7 @@ def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
         load=load(shapes[0], numbers[shapes[0]], arrival=texts.get("arrival"), **details),
         cohort=texts.get("cohort", DEFAULT_COHORT),
         config=parts["config"],
-        workload=lengths(*map(numbers.get, LENGTHS)),
+        workload=parts["workload"] | lengths(*map(numbers.get, LENGTHS)),
         requests=_counts(numbers),
         metrics=metrics,
         server=parts["server"],
@@ -136,6 +142,9 @@ def _number(table: Table, row: Row, place: int, column: _Column) -> float:
     counted = column.name in ("concurrency", "burst", "clients", "max_in_flight", *_COUNTS) or column.statistic == "n"
     if column.part == "number" and column.name in LENGTHS:
         counted = bool(re.fullmatch(r"\d{1,3},\d{3}", row[1][place].strip()))  # 1,024 tokens, though a mean may be 9.5
+    if column.name.endswith("_ms") and (typed := re.fullmatch(r"(.*\d)\s*(ms|s)\s*", row[1][place])):
+        row = (row[0], [typed[1]] * len(row[1]))  # a unit in the cell outranks the column's
+        column = column._replace(scale=1 if typed[2] == "ms" else 1000)
     value = table.number(row, place, whole=counted)
     if value < 0:
         raise table.error(row, place, "is negative")

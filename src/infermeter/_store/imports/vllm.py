@@ -55,7 +55,7 @@ def read(document: dict[str, Any]) -> list[Run]:
         metrics[name] = found | metrics.get(name, {})
     if document.get("backend") != "openai-audio-speech" and not find(metrics, "audio_underrun_s/mean"):
         metrics.pop("audio_underrun_s", None)  # only the speech backend measures it; the others write 0
-    if not metrics.get("total_output_tokens"):  # a stream of audio still has chunks, which vLLM times as if text
+    if metrics["total_output_tokens"] == 0:  # a stream of audio still has chunks, which vLLM times as if text
         metrics = {name: value for name, value in metrics.items() if name not in ("ttft_ms", "tpot_ms", "itl_ms")}
     metrics["audio_throughput"] = metrics["audio_throughput"] or number(document, "rtfx")
     acceptance = number(document, "spec_decode_acceptance_rate", scale=0.01)
@@ -97,11 +97,14 @@ def flat_metrics(document: dict[str, Any], distributions: dict[str, str], totals
 
 def arrival_load(document: dict[str, Any], requests: int | None) -> Load:
     """An endless rate is a closed loop under a limit on concurrency, and one burst without."""
-    rate, limit = number(document, "request_rate"), count(document, "max_concurrency")
+    stated, limit = str(document.get("request_rate")).lower(), count(document, "max_concurrency")
+    if stated == "trace":
+        return load("trace", 1, max_in_flight=limit)
+    rate = number(document, "request_rate")
     if document.get("ramp_up_strategy"):
         return load("rate", None, max_in_flight=limit)
     if rate is None:
-        return load("concurrency", limit) if limit else load("burst", requests)
+        return load("concurrency", limit) if limit or not stated.startswith("inf") else load("burst", requests)
     shape = number(document, "burstiness") if document.get("burstiness") else 1
     arrival = "constant" if shape is None else "poisson" if shape == 1 else f"gamma:{shape:g}"
     return load("rate", rate, arrival=arrival, max_in_flight=limit)
@@ -138,7 +141,7 @@ def _from_requests(document: dict[str, Any], failed: int | None) -> dict[str, Di
         "tpot_ms": tpots,
         "decode_tps": [1000 / tpot for tpot in tpots],
         "itl_ms": [gap for request in gaps for gap in request],
-        "wait_ms": figures("queue_times", 1000) if number(document, "request_rate") else [],
+        "wait_ms": figures("queue_times", 1000) if arrival_load(document, None).rate else [],
         "input_tokens": figures("input_lens"),
         "output_tokens": tokens,
     }
