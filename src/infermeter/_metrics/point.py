@@ -138,7 +138,7 @@ def _tokens_per_second(tally: Tally, start_s: float, end_s: float) -> float:
     bins = tally.bins["tokens"]
     # The window closes on a request's end, whose last tokens share that moment and belong inside.
     edges = (np.floor(np.array([start_s, end_s]) * bins.per_s) + 1) / bins.per_s
-    return float(bins.between(edges)[0]) / max(end_s - start_s, edges[1] - edges[0])
+    return float(bins.between(edges)[0]) / max(end_s - start_s, float(edges[1] - edges[0]))
 
 
 def _worst_client(tally: Tally) -> dict[str, Any] | None:

@@ -136,4 +136,5 @@ class Result(Struct, frozen=True, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
         """The document as plain JSON values, without the sections that this kind of result lacks."""
         kept = {"complete", "warnings", "seed", *(("replicas", "pools") if self.kind == "observed" else ("points",))}
-        return {key: value for key, value in msgspec.to_builtins(self).items() if value or key in kept}
+        document = msgspec.to_builtins(self, enc_hook=lambda scalar: scalar.item())  # NumPy's
+        return {key: value for key, value in document.items() if value or key in kept}
