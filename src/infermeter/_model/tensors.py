@@ -1,7 +1,7 @@
 """Tensor models behind the KServe v2 protocol: what to send them, and what they say of themselves."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from math import prod
 from pathlib import PurePath
@@ -13,7 +13,16 @@ from infermeter._model.errors import InputError
 from infermeter._model.units import MAX_LEVELS, parse_count, parse_levels
 
 MAX_SEQUENCE_LENGTH = 100_000
+SIMULATED_SERVER = "infermeter-simulated"  # how our own server names itself
 Shape = tuple[int, ...]
+# The NumPy type of each datatype's raw elements. BF16 is the upper half of an FP32; BYTES has no fixed size.
+NUMPY_TYPES = {
+    "BOOL": "?",
+    **{f"INT{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    "BF16": "<u2",
+}
 _SHAPE = re.compile(r"(.+?):\s*\[?([\d\s,:|*xX-]*)\]?")
 
 
@@ -49,7 +58,7 @@ class Input(Struct, frozen=True):
 
 
 class TensorModel(Struct, frozen=True, kw_only=True):
-    """A model as its server describes it. A target's `dialect.details` holds one per model name."""
+    """A model as its server describes it. A target keeps it in `dialect.details["model"]`."""
 
     inputs: tuple[Input, ...]
     max_batch_size: int | None = 0  # 0: it has no batch dimension; None: it has, and states no limit
@@ -71,6 +80,20 @@ class Inference(Struct, frozen=True, kw_only=True):
     tensors: tuple[Tensor, ...]
     batch_size: int = 1
     sequence_id: int = 0  # 0 for none
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    """The raw form of a BYTES tensor: each element follows its length."""
+    return b"".join(len(string).to_bytes(4, "little") + string for string in strings)
+
+
+def unpack_strings(data: bytes) -> list[bytes] | None:
+    """None if the lengths do not add up."""
+    strings, end = [], 0
+    while end < len(data):
+        start, end = end + 4, end + 4 + int.from_bytes(data[end : end + 4], "little")
+        strings.append(data[start:end])
+    return strings if end == len(data) else None
 
 
 def parse_tensors(flags: Mapping[str, Any]) -> list[TensorSpec | None]:

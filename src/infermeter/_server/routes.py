@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 
-from infermeter._server import openai
+from infermeter._server import kserve, openai
 from infermeter._server.engine import Engine
 from infermeter._server.http import HttpError, HttpRequest, Response
 
@@ -24,6 +24,7 @@ ROUTES: dict[tuple[str, str], Route] = {  # by method and a pattern of the path
     ("GET", "/v1/models"): openai.models,
     ("GET", "/health"): _health,
     ("GET", "/metrics"): _metrics,
+    **kserve.ROUTES,
 }
 
 

@@ -1,0 +1,41 @@
+import contextlib
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from infermeter._cli.groups import group, merged
+from infermeter._cli.output import exit_status, listening
+from infermeter._studies import perf_analyzer_flags as theirs
+
+
+def main(
+    *others: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)],
+    server: Annotated[theirs.ServerFlags | None, group("Server")] = None,
+    load: Annotated[theirs.LoadFlags | None, group("Load")] = None,
+    measuring: Annotated[theirs.MeasuringFlags | None, group("Measuring")] = None,
+    data: Annotated[theirs.DataFlags | None, group("Data")] = None,
+    report: Annotated[theirs.ReportFlags | None, group("Report")] = None,
+) -> int:
+    """Take the flags of perf_analyzer, and give its output."""
+    from infermeter._report.html import write_html
+    from infermeter._report.terminal import show, show_warnings
+    from infermeter._studies.perf_analyzer import perf_analyzer
+    from infermeter._studies.perf_analyzer_output import summary, write_csv
+
+    theirs.refuse_others(others)
+    flags = merged(server, load, measuring, data, report)
+    plan = theirs.translate(flags)
+    with listening() as listener:
+        (result, folder), levels = perf_analyzer(plan, listener)
+    if levels:
+        print(*summary(result, levels, plan), sep="\n", flush=True)
+    if flags.get("verbose") or not levels:
+        show(result)
+    show_warnings(result)
+    with contextlib.suppress(OSError):
+        write_html([result], folder.path / "report.html")
+    print(f"Saved in {folder.path}", file=sys.stderr)
+    if levels and "latency_report_file" in flags:
+        write_csv(flags["latency_report_file"], levels, plan, verbose=flags.get("verbose_csv", False))
+    return exit_status(result)

@@ -1,0 +1,251 @@
+"""KServe over gRPC. As over HTTP, a request in flight has a connection to itself."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import selectors
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+import grpc
+
+from infermeter._driver.clock import LATE_NS
+from infermeter._driver.messages import Job
+from infermeter._driver.transport import CANCELLED, Flight, Landed
+from infermeter._io.http import connection_advice
+from infermeter._load.schedule import mean_rate
+from infermeter._model.errors import MeasurementError
+from infermeter._model.record import Record
+from infermeter._model.spec import ClientFacts
+from infermeter._model.target import Endpoint, Target
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.kserve_grpc import SERVICE, GrpcReader, encode
+
+_READY, _FAILED = grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE
+_SPARE_S = 0.1  # an open loop starts with connections for this much of its load
+_MOST_SPARES = 64
+_CLOSE_LIMIT_S = 1.0
+
+
+def open_channel(flavour: Any, target: Target, endpoint: Endpoint) -> Any:
+    """A channel of `grpc` or `grpc.aio` that shares its TCP connection with no other, and retries nothing."""
+    options: dict[str, Any] = {
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.enable_retries": 0,
+        "grpc.service_config_disable_resolution": 1,
+        "grpc.max_send_message_length": -1,
+        "grpc.max_receive_message_length": min(target.max_event_bytes, 2**31 - 1),
+        "grpc.primary_user_agent": "infermeter",
+        **({"grpc.http_proxy": endpoint.proxy} if endpoint.proxy else {"grpc.enable_http_proxy": 0}),
+    }
+    for name, value in target.headers.items():
+        if name.lower() == "host":
+            options["grpc.default_authority"] = value
+    host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
+    address = f"dns:///{host}:{endpoint.port}"
+    if endpoint.scheme == "http":
+        return flavour.insecure_channel(address, list(options.items()))
+    credentials = grpc.ssl_channel_credentials(target.ca_pem.encode() if target.ca_pem else None)
+    return flavour.secure_channel(address, credentials, list(options.items()))
+
+
+def metadata(target: Target) -> tuple[tuple[str, str], ...]:
+    return tuple((name.lower(), value) for name, value in target.headers.items() if name.lower() != "host")
+
+
+def reply_error(error: grpc.RpcError) -> ReplyError:
+    return ReplyError(f"grpc_{error.code().name.lower()}", error.details() or "")
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One per process, as gRPC wants. It watches two descriptors, and select keeps microseconds where epoll rounds."""
+    loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
+    asyncio.set_event_loop(loop)
+    return loop
+
+
+class _Link:
+    def __init__(self, target: Target, endpoint: Endpoint) -> None:
+        self.channel = open_channel(grpc.aio, target, endpoint)
+        self.channel.get_state(try_to_connect=True)
+        self.infer = self.channel.unary_unary(f"/{SERVICE}/ModelInfer")
+        self.stream: Any = None
+
+    async def connect(self, limit_s: float) -> None:
+        try:
+            async with asyncio.timeout(limit_s):
+                while (state := self.channel.get_state(try_to_connect=True)) is not _READY:
+                    if state is _FAILED:
+                        raise ReplyError("connect", "The connection was refused, or its handshake failed.")
+                    await self.channel.wait_for_state_change(state)
+        except TimeoutError:
+            raise ReplyError("connect", f"No connection within --connect-timeout {limit_s:g}s.") from None
+
+    async def close(self) -> None:
+        if self.stream and not self.stream.done():
+            with contextlib.suppress(grpc.RpcError, TimeoutError):
+                async with asyncio.timeout(_CLOSE_LIMIT_S):
+                    await self.stream.done_writing()
+                    await self.stream.read()
+        await self.channel.close()
+
+
+@dataclass(slots=True, eq=False)
+class _Trip:
+    flight: Flight
+    key: int
+    link: _Link
+    reader: GrpcReader
+    active_ns: int
+    late_reads: list[tuple[int, int]] = field(default_factory=list)
+
+    def fill(self, record: Record) -> None:
+        record.late_reads = self.late_reads
+        self.reader.fill(record)
+
+
+class GrpcTransport:
+    def __init__(self, job: Job, seats: range, landed: Landed) -> None:
+        self._target, self._landed, self._loop = job.target, landed, _event_loop()
+        self._metadata = metadata(job.target)
+        self._by_client = job.spec.load.shape == "clients"
+        self._sessions: dict[int, str] = {}
+        self._trips: dict[_Trip, asyncio.Task[None]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._watched_ns = self._left_ns = perf_counter_ns()
+        self._longest_blind_ns = 0
+        self._idle = {key: [self._open(key) for _ in range(size)] for key, size in self._pool_sizes(job, seats).items()}
+        self._loop.run_until_complete(self._connect_all())
+
+    def facts(self) -> ClientFacts:
+        return ClientFacts(clock="user", loop_lag_max_ms=self._longest_blind_ns / 1e6)
+
+    def frame(self, call: Call, endpoint: int, session: str) -> bytes:
+        if self._target.session_header:
+            self._sessions[call.conversation] = session
+        return encode(call)
+
+    def launch(self, flight: Flight) -> None:
+        seat = flight.ticket.seat
+        key = seat if self._by_client and seat is not None else flight.endpoint
+        idle = self._idle[key]
+        trip = _Trip(flight, key, idle.pop() if idle else self._open(key), GrpcReader(flight.call), flight.launched_ns)
+        self._trips[trip] = self._loop.create_task(self._fly(trip))
+        self._run(0)  # starts the call,
+        self._run(0)  # which then writes
+        if seat is None and not idle:
+            idle.append(self._open(key))
+
+    def wait(self, timeout_s: float) -> bool:
+        self._run(timeout_s)
+        return False
+
+    def tidy(self, now_ns: int, more_to_send: bool) -> int:
+        for trip in list(self._trips):
+            # What came while the loop was away has not been read yet, so it must not count as silence.
+            if error := trip.flight.overdue(min(now_ns, self._watched_ns), trip.active_ns):
+                self._trips[trip].cancel()
+                self._land(trip, error, now_ns)
+        return sum(trip.reader.chunks for trip in self._trips)
+
+    def close(self) -> None:
+        tasks = list(self._trips.values())
+        for trip in list(self._trips):
+            self._trips[trip].cancel()
+            self._land(trip, CANCELLED, perf_counter_ns())
+        tasks += [self._loop.create_task(link.close()) for links in self._idle.values() for link in links]
+        self._loop.run_until_complete(asyncio.gather(*tasks, *self._closing, return_exceptions=True))
+
+    def _pool_sizes(self, job: Job, seats: range) -> dict[int, int]:
+        """By client, or else by endpoint."""
+        if self._by_client:
+            return dict.fromkeys(seats, 1)
+        load, servers = job.spec.load, len(job.target.endpoints)
+        if seats:
+            size = min(len(seats), job.spec.extent.requests or math.inf)
+        else:
+            spares = 2 + mean_rate(load, job.workload) / job.share.workers * _SPARE_S
+            size = min(spares, _MOST_SPARES, load.max_in_flight or math.inf)
+        return dict.fromkeys(range(servers), math.ceil(size / servers))
+
+    def _endpoint(self, key: int) -> Endpoint:
+        return self._target.endpoints[key % len(self._target.endpoints)]
+
+    def _open(self, key: int) -> _Link:
+        return _Link(self._target, self._endpoint(key))
+
+    async def _connect_all(self) -> None:
+        connecting = [link.connect(self._target.connect_timeout_s) for links in self._idle.values() for link in links]
+        errors = await asyncio.gather(*connecting, return_exceptions=True)
+        if errors and all(errors):
+            await asyncio.gather(*(link.close() for links in self._idle.values() for link in links))
+            raise MeasurementError(connection_advice(self._endpoint(0), Exception(errors[0])))
+
+    def _run(self, timeout_s: float) -> None:
+        """Until a request lands or the time is up."""
+        entered_ns = perf_counter_ns()
+        if entered_ns - self._left_ns < LATE_NS:
+            self._watched_ns = self._left_ns
+        if self._trips:
+            self._longest_blind_ns = max(self._longest_blind_ns, entered_ns - self._left_ns)
+        timer = self._loop.call_later(timeout_s, self._loop.stop)
+        self._loop.run_forever()
+        timer.cancel()
+        self._left_ns = min(perf_counter_ns(), entered_ns + int(timeout_s * 1e9))
+
+    async def _fly(self, trip: _Trip) -> None:
+        error = None
+        try:
+            await self._exchange(trip)
+            trip.reader.finish()
+        except ReplyError as fault:
+            error = fault
+        except grpc.RpcError as fault:
+            error, trip.active_ns = reply_error(fault), perf_counter_ns()
+        except asyncio.InvalidStateError:
+            error, trip.active_ns = ReplyError("disconnected", "The server had ended the stream."), perf_counter_ns()
+        end_ns = trip.active_ns if trip.flight.sent_ns else perf_counter_ns()
+        self._land(trip, error or trip.flight.overdue(end_ns, end_ns), end_ns)
+        self._loop.stop()
+
+    async def _exchange(self, trip: _Trip) -> None:
+        flight, link, headers = trip.flight, trip.link, self._metadata
+        if link.channel.get_state() is not _READY:
+            await link.connect(self._target.connect_timeout_s)
+            flight.connecting_ns = perf_counter_ns() - flight.launched_ns
+        if name := self._target.session_header:
+            headers = (*headers, (name.lower(), self._sessions.pop(flight.call.conversation)))
+        if self._target.grpc_stream and (not link.stream or link.stream.done()):
+            link.stream = link.channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")(metadata=headers)
+        wire, flight.wire = flight.wire, b""
+        flight.sent_ns = trip.active_ns = perf_counter_ns()
+        if not link.stream:
+            return self._receive(trip, await link.infer(wire, metadata=headers))
+        await link.stream.write(wire)
+        while not trip.reader.ended and (message := await link.stream.read()) is not grpc.aio.EOF:
+            self._receive(trip, message)
+        return None
+
+    def _receive(self, trip: _Trip, message: bytes) -> None:
+        flight, now_ns = trip.flight, perf_counter_ns()
+        assert flight.sent_ns
+        if (doubt_ns := now_ns - max(self._watched_ns, trip.active_ns)) > 2 * LATE_NS:
+            trip.late_reads.append((trip.reader.chunks, doubt_ns // 1000))
+        trip.active_ns = now_ns
+        flight.first_byte_ns = flight.first_byte_ns or now_ns
+        trip.reader.feed(message, (now_ns - flight.sent_ns) // 1000)
+
+    def _land(self, trip: _Trip, error: ReplyError | None, end_ns: int) -> None:
+        del self._trips[trip]
+        link = trip.link
+        if error and link.stream:  # the rest of this reply must not be taken for the next request's
+            link.stream.cancel()
+        if link.channel.get_state() is _READY:
+            self._idle[trip.key].append(link)
+        else:  # a fresh channel connects at once, where this one would back off for seconds
+            self._closing.add(task := self._loop.create_task(link.close()))
+            task.add_done_callback(self._closing.discard)
+        self._landed(trip.flight, end_ns, error, trip.fill, trip.reader)

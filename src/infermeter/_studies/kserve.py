@@ -1,0 +1,312 @@
+"""Around the load on a KServe v2 server: which model it is, a trial request, and the server's own statistics."""
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from typing import Any, Protocol, TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+from msgspec import Struct, structs
+
+from infermeter._model.errors import InputError, MeasurementError, import_extra
+from infermeter._model.note import Note
+from infermeter._model.progress import Listener
+from infermeter._model.request import Request
+from infermeter._model.target import Endpoint, Target
+from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
+from infermeter._model.workload import WorkloadSpec
+from infermeter._studies.trial import Answer, Caller
+from infermeter._workloads.tensors import TensorSource
+
+T = TypeVar("T")
+_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer$")
+_MEANS = {
+    "mean_request_ms": "success",
+    "mean_queue_ms": "queue",
+    "mean_compute_input_ms": "compute_input",
+    "mean_compute_ms": "compute_infer",
+    "mean_compute_output_ms": "compute_output",
+}
+_SETTLE_S, _SETTLE_TRIES = 0.02, 4
+
+
+class _Server(Struct):
+    name: str = ""
+    extensions: list[str] | None = None
+
+
+class _Listed(Struct):
+    name: str
+    state: str = ""
+
+
+class _Metadata(Struct):
+    inputs: list[Input]
+
+
+class _ConfigInput(Struct):
+    name: str
+    optional: bool = False
+
+
+class _Step(Struct):
+    model_name: str
+
+
+class _Config(Struct):
+    max_batch_size: int = 0
+    input: list[_ConfigInput] = []
+    sequence_batching: dict[str, Any] | None = None
+    ensemble_scheduling: dict[str, Any] = {}
+    model_transaction_policy: dict[str, bool] = {}
+
+
+class _Total(Struct):
+    count: int = 0
+    ns: int = 0
+
+
+class _ModelStatistics(Struct):
+    inference_stats: dict[str, _Total] = {}
+    inference_count: int = 0
+    execution_count: int = 0
+
+
+class _Statistics(Struct):
+    model_stats: list[_ModelStatistics]
+
+
+class Asker(Protocol):
+    """Not reaching the server at all is a MeasurementError."""
+
+    def page(self, name: str, model: str = "", version: str | None = None) -> Answer:
+        """server, index, or a model's ready, metadata, config or stats."""
+
+    def infer(self, request: Request) -> Answer: ...
+
+    def close(self) -> None: ...
+
+
+class _HttpAsker:
+    def __init__(self, target: Target, endpoint: Endpoint) -> None:
+        self._target, self._prefix, self._caller = target, endpoint.prefix, Caller(target, endpoint)
+
+    def page(self, name: str, model: str = "", version: str | None = None) -> Answer:
+        if name == "index":
+            return self._caller.fetch(f"{self._prefix}/v2/repository/index", "POST")
+        route = _model_route(model, version) + ("" if name == "metadata" else f"/{name}") if model else "/v2"
+        return self._caller.fetch(self._prefix + route)
+
+    def infer(self, request: Request) -> Answer:
+        return self._caller.ask(self._target, request, self._target.models[0])
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+def discover(target: Target, listener: Listener) -> Target:
+    """The target with its model's name, route and description."""
+    if routed := _MODEL_ROUTE.search(target.endpoints[0].path):
+        named, version = unquote(routed[1]), routed[2] or target.model_version
+        if target.models not in ((), (named,)) or target.model_version not in (None, version):
+            raise InputError("The URL names another model or version than the flags do. Drop one of the two.")
+        target = structs.replace(target, models=(named,), model_version=version)
+    if len(target.models) > 1:
+        raise InputError("Tensor models differ in their inputs, so --model takes one name. Make a run for each.")
+    if target.wait_ready_s:
+        _wait_ready(target, listener)
+    with _asking(target, target.endpoints[0]) as asker:
+        server = _read(asker.page("server"), _Server) or _Server()
+        name = target.models[0] if target.models else _only_model(asker, listener)
+        model = _describe(asker, name, target.model_version)
+    if target.api == "kserve" and server.extensions is not None and "binary_tensor_data" not in server.extensions:
+        listener.say("The server does not list the binary_tensor_data extension, so tensors go as JSON")
+        model = structs.replace(model, binary=False)
+    if model.decoupled and target.api == "kserve":
+        raise InputError(
+            f"{name} is decoupled, so only a gRPC stream can reach it. Use --api kserve-grpc on that port."
+        )
+    route = f"{_model_route(name, target.model_version)}/infer" if target.api == "kserve" else ""
+    details = {"model": model, "simulated": server.name == SIMULATED_SERVER}
+    return structs.replace(
+        target,
+        endpoints=tuple(structs.replace(endpoint, path=endpoint.prefix + route) for endpoint in target.endpoints),
+        models=(name,),
+        stream=model.decoupled,
+        grpc_stream=target.grpc_stream or model.decoupled,
+        dialect=structs.replace(target.dialect, details=details),
+    )
+
+
+def tensor_source(spec: WorkloadSpec, target: Target) -> TensorSource:
+    """A refused trial stops the job. A server that merely fails is measured all the same, since that is a result."""
+    source = TensorSource(spec, target.dialect.details["model"])
+    for endpoint in target.endpoints if target.probe else ():
+        with _asking(target, endpoint) as asker:
+            answer = asker.infer(source.workload(time.time_ns()).request(-1))
+        if 300 <= answer.status < 500 and answer.status != 429:
+            advice = _login_advice(answer) or "Check --shape, --batch-size and --input-data."
+            raise MeasurementError(f"{endpoint.authority} refused a trial request with {_said(answer)}\n{advice}")
+        if answer.status >= 300 or answer.error:
+            source.warnings.append(Note("probe_failed", f"The trial request failed ({_said(answer)})."))
+    return source
+
+
+def statistics(target: Target) -> dict[str, int] | None:
+    """The model's running totals, summed over the servers; None unless each of them keeps some."""
+    totals: Counter[str] = Counter()
+    for endpoint in target.endpoints:
+        try:
+            with _asking(target, endpoint) as asker:
+                found = _settled_statistics(asker, target)
+        except MeasurementError:
+            return None
+        if not found:
+            return None
+        for model in found.model_stats:
+            totals.update(inferences=model.inference_count, executions=model.execution_count)
+            for stage, total in model.inference_stats.items():
+                totals.update({stage: total.count, f"{stage}_ns": total.ns})
+    return dict(totals)
+
+
+def server_figures(before: dict[str, int] | None, after: dict[str, int] | None) -> dict[str, Any]:
+    if before is None or not after:
+        return {}
+    gained = Counter({key: count - before.get(key, 0) for key, count in after.items()})
+    if min(gained.values()) < 0:  # the model was loaded anew
+        return {}
+
+    def per(amount: float, count: str) -> float | None:
+        return amount / gained[count] if gained[count] else None
+
+    return {
+        "requests": gained["success"],
+        "failed_requests": gained["fail"],
+        **{figure: per(gained[f"{stage}_ns"] / 1e6, stage) for figure, stage in _MEANS.items()},
+        "inferences": gained["inferences"],
+        "executions": gained["executions"],
+        "mean_batch_size": per(gained["inferences"], "executions"),
+        **({"response_cache_hit_rate": per(gained["cache_hit"], "success")} if gained["cache_hit"] else {}),
+    }
+
+
+def _asking(target: Target, endpoint: Endpoint) -> contextlib.closing[Asker]:
+    if target.api == "kserve":
+        return contextlib.closing(_HttpAsker(target, endpoint))
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its C core writes to the terminal; workers inherit this
+    module = import_extra("infermeter._studies.kserve_grpc", "grpc", "--api kserve-grpc")
+    module.check_grpc_flags(target)
+    return contextlib.closing(module.GrpcAsker(target, endpoint))
+
+
+def _model_route(model: str, version: str | None) -> str:
+    return f"/v2/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
+
+
+def _read(answer: Answer, form: type[T]) -> T | None:
+    try:
+        return msgspec.convert(answer.document, form, strict=False)
+    except msgspec.ValidationError:
+        return None
+
+
+def _said(answer: Answer) -> str:
+    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message or 'an answer of another form'}"
+
+
+def _login_advice(answer: Answer) -> str:
+    return "Give a valid key with --api-key, or another scheme with --header." if answer.status in (401, 403) else ""
+
+
+def _wait_ready(target: Target, listener: Listener) -> None:
+    deadline, told = time.monotonic() + target.wait_ready_s, False
+    for endpoint in target.endpoints:
+        while cause := _not_ready(target, endpoint):
+            if time.monotonic() > deadline:
+                raise MeasurementError(f"Not ready within --wait-ready {target.wait_ready_s:g}s. {cause}")
+            if not told:
+                listener.say(f"Waiting for {endpoint.authority} to be ready")
+            told = True
+            time.sleep(0.2)
+
+
+def _not_ready(target: Target, endpoint: Endpoint) -> str | None:
+    try:
+        with _asking(target, endpoint) as asker:
+            answer = (
+                asker.page("ready", target.models[0], target.model_version) if target.models else asker.page("index")
+            )
+    except MeasurementError as error:
+        return str(error).partition(" Check ")[0]
+    if answer.status in (401, 403) or (answer.status == 404 and not target.models):
+        return None
+    loading = not target.models and not _ready_models(answer)
+    return _said(answer) if answer.status >= 300 or loading else None
+
+
+def _ready_models(index: Answer) -> list[str]:
+    return list(dict.fromkeys(entry.name for entry in _read(index, list[_Listed]) or () if entry.state == "READY"))
+
+
+def _only_model(asker: Asker, listener: Listener) -> str:
+    if not (names := _ready_models(answer := asker.page("index"))):
+        said = _said(answer) if answer.message else "it lists none that is ready"
+        raise MeasurementError(
+            f"Could not learn the server's model ({said}). {_login_advice(answer) or 'Use --model.'}"
+        )
+    if len(names) > 1:
+        listener.say(f"The server lists {len(names)} models; using {names[0]} (see --model)")
+    return names[0]
+
+
+def _describe(asker: Asker, name: str, version: str | None) -> TensorModel:
+    metadata = _read(answer := asker.page("metadata", name, version), _Metadata)
+    if not metadata or not metadata.inputs:
+        names = _ready_models(asker.page("index"))
+        listing = (
+            f"The server lists {', '.join(names[:16])}." if names else "Check the URL, --api and the model's name."
+        )
+        raise MeasurementError(
+            f"Could not learn the inputs of {name!r} ({_said(answer)}). {_login_advice(answer) or listing}"
+        )
+    config = _read(asker.page("config", name, version), _Config)
+    if config:
+        most: int | None = config.max_batch_size
+    else:  # the configuration is Triton's own route; elsewhere, a first dimension that varies is the batch by custom
+        most = None if all(spec.shape[:1] == (-1,) and spec.shape[1:] for spec in metadata.inputs) else 0
+    optional = {spec.name for spec in config.input if spec.optional} if config else ()
+    configs = _with_members(asker, config, {name})
+    return TensorModel(
+        inputs=tuple(Input(s.name, s.datatype, s.shape[most != 0 :], s.name in optional) for s in metadata.inputs),
+        max_batch_size=most,
+        sequences=any(config.sequence_batching is not None for config in configs),
+        decoupled=any(config.model_transaction_policy.get("decoupled") for config in configs),
+    )
+
+
+def _with_members(asker: Asker, config: _Config | None, seen: set[str]) -> list[_Config]:
+    """An ensemble takes sequences, or is decoupled, if any of its members is."""
+    if not config:
+        return []
+    configs = [config]
+    for step in _read(Answer(200, document=config.ensemble_scheduling.get("step")), list[_Step]) or ():
+        if step.model_name not in seen and len(seen) < 100:
+            seen.add(step.model_name)
+            configs += _with_members(asker, _read(asker.page("config", step.model_name), _Config), seen)
+    return configs
+
+
+def _settled_statistics(asker: Asker, target: Target) -> _Statistics | None:
+    """Triton counts a request a moment after it has answered it."""
+    earlier = None
+    for _ in range(_SETTLE_TRIES):
+        found = _read(asker.page("stats", target.models[0], target.model_version), _Statistics)
+        if not found or found == earlier:
+            break
+        earlier = found
+        time.sleep(_SETTLE_S)
+    return found

@@ -1,0 +1,108 @@
+"""`perf-analyzer`: walk the levels as that tool does, measuring each as `run` would."""
+
+from array import array
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+from msgspec import structs
+
+from infermeter._model.errors import InputError
+from infermeter._model.note import Note
+from infermeter._model.progress import Listener
+from infermeter._model.record import Record
+from infermeter._model.result import Point
+from infermeter._model.spec import Spec
+from infermeter._model.target import parse_target
+from infermeter._model.telemetry import parse_telemetry
+from infermeter._studies.bench import Bench
+from infermeter._studies.perf_analyzer_flags import Plan
+from infermeter._studies.perf_analyzer_output import Level
+from infermeter._studies.run import parse_specs
+from infermeter._studies.session import Saved, Session
+
+_PERCENTILES = (50, 90, 95, 99)
+
+
+class _Timings:
+    """Of a level's successful requests, in microseconds."""
+
+    def __init__(self) -> None:
+        self.ended, self.latency = array("q"), array("q")
+        self.waited = self.responses = 0
+
+    def add(self, record: Record) -> None:
+        if record.status == "ok" and not record.warmup:
+            self.ended.append(record.sent_us + record.end_us)
+            self.latency.append(record.e2e_us)
+            self.waited += record.first_byte_us or record.e2e_us
+            self.responses += len(record.chunk_us)
+
+
+def perf_analyzer(plan: Plan, listener: Listener) -> tuple[Saved, list[Level]]:
+    """The levels are those on which a request succeeded."""
+    target, telemetry = parse_target(plan.url, plan.flags), parse_telemetry(plan.flags)
+    levels: list[Level] = []
+    with Session("run", [plan.url], plan.flags, listener) as session:
+        specs = parse_specs(plan.flags, session.seed)
+        if any(spec.workload != specs[0].workload for spec in specs):
+            raise InputError("--shape gives an input several shapes. To sweep them, use `infermeter run --api kserve`.")
+        bench = Bench(session, target, telemetry, [specs[0].workload])
+        bench.check(spec.load for spec in (specs[:1] if plan.threshold_ms else specs))
+
+        def passes(spec: Spec) -> bool:
+            timings = _Timings()
+            point = bench.measure(spec, timings.add)
+            if not timings.latency:
+                return False
+            levels.append(level := _level(point, timings, plan))
+            session.warn(*_instability(point, timings, plan))
+            return not plan.threshold_ms or level.latency_us <= plan.threshold_ms * 1000
+
+        with session.salvaging(), bench:
+            if plan.precision:
+                _bisect(specs[0], specs[-1], plan.precision, passes)
+            elif (last := next((spec for spec in specs if not passes(spec)), specs[-1])) is not specs[-1]:
+                listener.say(f"Stopped at {last.load}, which failed or passed --latency-threshold")
+        return session.finish(), levels
+
+
+def _bisect(low: Spec, high: Spec, precision: float, passes: Callable[[Spec], bool]) -> None:
+    if not passes(low) or high is low or passes(high):
+        return
+    while (gap := (high.load.level or 0) - (start := low.load.level or 0)) > precision:
+        level = start + (gap / 2 if low.load.shape == "rate" else int(gap) // 2)
+        middle = structs.replace(low, load=structs.replace(low.load, level=level))
+        low, high = (middle, high) if passes(middle) else (low, middle)
+
+
+def _judged_us(latency: np.ndarray, plan: Plan) -> float:
+    return float(np.percentile(latency, plan.percentile) if plan.percentile else latency.mean())
+
+
+def _level(point: Point, timings: _Timings, plan: Plan) -> Level:
+    latency, percents = np.asarray(timings.latency), sorted({*_PERCENTILES, plan.percentile or 50})
+    return Level(
+        point=point,
+        latency_us=_judged_us(latency, plan),
+        percentiles_us=dict(zip(percents, np.percentile(latency, percents).tolist(), strict=True)),
+        wait_us=timings.waited / len(latency),
+        responses=timings.responses,
+    )
+
+
+def _instability(point: Point, timings: _Timings, plan: Plan) -> list[Note]:
+    """That tool's rule, with one request of slack at a window's edge. A request belongs to the window it ends in."""
+    ended, latency = np.asarray(timings.ended), np.asarray(timings.latency)
+    edges = np.linspace(ended.min(), ended.max() + 1, plan.windows + 1)
+    windows = [latency[(start <= ended) & (ended < end)] for start, end in pairwise(edges)]
+    counts, judged = [len(window) for window in windows], [_judged_us(w, plan) for w in windows if len(w)]
+    most = 1 + plan.tolerance
+    if min(counts) and max(counts) - 1 <= min(counts) * most and max(judged) <= min(judged) * most:
+        return []
+    message = (
+        f"At {point.load}, the {plan.windows} windows differ by more than {plan.tolerance:.0%}: {min(counts):,} to "
+        f"{max(counts):,} requests, with a latency of {min(judged):,.0f} to {max(judged):,.0f} usec. The figures "
+        "cover them all. Lengthen the windows, or add --warmup-request-count."
+    )
+    return [Note("unstable", message)]
