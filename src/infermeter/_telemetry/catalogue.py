@@ -1,0 +1,249 @@
+"""What each engine and exporter calls the signals that infermeter reads.
+
+A signal has our name and our unit. Its sources are listed best first; a server is read through the first one that it
+has, never through two.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+MIB_IN_GIB, BYTE_IN_GIB = 2.0**-10, 2.0**-30
+
+
+class Matcher(NamedTuple):
+    """A condition on a label, as in PromQL."""
+
+    label: str
+    operator: str  # =, !=, =~ or !~
+    value: str
+
+    def accepts(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.label, "")
+        same = re.fullmatch(self.value, found) is not None if "~" in self.operator else found == self.value
+        return same != self.operator.startswith("!")
+
+
+class Source(NamedTuple):
+    metric: str
+    scale: float = 1.0  # to our unit
+    where: tuple[Matcher, ...] = ()
+    part: str = ""  # the label that breaks the signal down
+    copies: tuple[str, ...] = ()  # series that differ only in these labels repeat one value
+    caveat: str = ""
+    engine: str = ""
+
+    def read(self, labels: Mapping[str, str], value: float) -> tuple[str, float]:
+        """A series' part and value in our unit. A bucket's part is its bound."""
+        if self.part == "le":
+            return f"{float(labels.get('le', '')) * self.scale:.10g}", value
+        return labels.get(self.part, ""), value * self.scale
+
+
+# Gauges, and how the series of one replica (data-parallel engines, GPUs) combine. Every other signal is a counter.
+GAUGES = {
+    "running": "sum",
+    "waiting": "sum",
+    "waiting_reasons": "sum",
+    "kv_usage": "avg",
+    "spec_acceptance_rate": "avg",
+    "gpu_util": "avg",
+    "gpu_memory_gib": "avg",
+    "gpu_memory_free_gib": "avg",
+    "gpu_memory_reserved_gib": "avg",
+    "gpu_memory_total_gib": "avg",
+    "gpu_power_w": "avg",
+    "gpu_temp_c": "avg",
+    "gpu_xid": "max",
+    "container_memory_gib": "sum",
+}
+GPU_IDENTITY = ("UUID", "gpu_uuid", "gpu", "Hostname", "hostname")
+MODEL_LABELS = ("model_name", "model")
+ENGINE_PREFIXES = "(vllm|sglang|trtllm|tgi|llamacpp|nv_inference|nv_trt_llm)[:_]"
+
+
+def _histogram(signal: str, *metrics: str, scale: float | None = None, **options: object) -> dict[str, list[Source]]:
+    """Servers give times in seconds unless `scale` says otherwise."""
+    scale = scale or (1000.0 if signal.endswith("_ms") else 1.0)
+    base = Source("")._replace(**options)  # type: ignore[arg-type]
+    return {
+        f"{signal}.sum": [base._replace(metric=f"{name}_sum", scale=scale) for name in metrics],
+        f"{signal}.count": [base._replace(metric=f"{name}_count") for name in metrics],
+        f"{signal}.bucket": [base._replace(metric=f"{name}_bucket", scale=scale, part="le") for name in metrics],
+    }
+
+
+def _only(label: str, value: str) -> tuple[Matcher, ...]:
+    return (Matcher(label, "=", value),)
+
+
+def _speculation(prefix: str) -> dict[str, str]:
+    return {
+        "spec_drafts": f"{prefix}spec_decode_num_drafts_total",
+        "spec_draft_tokens": f"{prefix}spec_decode_num_draft_tokens_total",
+        "spec_accepted_tokens": f"{prefix}spec_decode_num_accepted_tokens_total",
+    }
+
+
+_ALL_PRIORITIES = _only("priority", "")
+_TABLES: dict[str, Mapping[str, str | Source | list[str] | list[Source]]] = {
+    "vllm": {
+        "running": "vllm:num_requests_running",
+        "waiting": "vllm:num_requests_waiting",
+        "waiting_reasons": Source("vllm:num_requests_waiting_by_reason", part="reason"),
+        "kv_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
+        "preemptions": "vllm:num_preemptions_total",
+        "requests": Source("vllm:request_success_total", part="finished_reason"),
+        "input_tokens": "vllm:prompt_tokens_total",
+        "output_tokens": "vllm:generation_tokens_total",
+        "input_sources": Source("vllm:prompt_tokens_by_source_total", part="source"),
+        "prefix_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
+        "prefix_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
+        "external_prefix_queries": "vllm:external_prefix_cache_queries_total",
+        "external_prefix_hits": "vllm:external_prefix_cache_hits_total",
+        "kv_store.count": Source("vllm:mooncake_store_operation_time_seconds_count", part="operation"),
+        "kv_store.sum": Source("vllm:mooncake_store_operation_time_seconds_sum", 1000, part="operation"),
+        "kv_store.failed_keys": Source("vllm:mooncake_store_operation_failed_keys_total", part="operation"),
+        **_speculation("vllm:"),
+        **_histogram("ttft_ms", "vllm:time_to_first_token_seconds"),
+        **_histogram("tpot_ms", "vllm:request_time_per_output_token_seconds"),
+        # Despite its name, the older metric counts gaps, not requests.
+        **_histogram("itl_ms", "vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds"),
+        **_histogram("e2e_ms", "vllm:e2e_request_latency_seconds"),
+        **_histogram("queue_ms", "vllm:request_queue_time_seconds"),
+        **_histogram("prefill_ms", "vllm:request_prefill_time_seconds"),
+        **_histogram("decode_ms", "vllm:request_decode_time_seconds"),
+        **_histogram("input_tokens", "vllm:request_prompt_tokens"),
+        **_histogram("output_tokens", "vllm:request_generation_tokens"),
+        **_histogram("max_tokens", "vllm:request_params_max_tokens"),
+        **_histogram("choices", "vllm:request_params_n"),
+    },
+    "sglang": {
+        "running": Source("sglang:num_running_reqs", where=_ALL_PRIORITIES),
+        "waiting": Source("sglang:num_queue_reqs", where=_ALL_PRIORITIES),
+        "kv_usage": Source("sglang:token_usage", where=_ALL_PRIORITIES),
+        "preemptions": "sglang:num_retracted_requests_total",
+        "requests": "sglang:num_requests_total",
+        "failed_requests": "sglang:num_aborted_requests_total",
+        "input_tokens": "sglang:prompt_tokens_total",
+        "output_tokens": "sglang:generation_tokens_total",
+        "prefix_queries": "sglang:prompt_tokens_total",
+        "prefix_hits": Source("sglang:cached_tokens_total", where=(Matcher("cache_source", "!~", "storage.*"),)),
+        "external_prefix_hits": Source(
+            "sglang:cached_tokens_total", where=(Matcher("cache_source", "=~", "storage.*"),)
+        ),
+        "spec_drafts": "sglang:spec_verify_calls_total",
+        "spec_acceptance_rate": "sglang:spec_accept_rate",
+        **_histogram("ttft_ms", "sglang:time_to_first_token_seconds"),
+        **_histogram("tpot_ms", "sglang:request_time_per_output_token_seconds"),
+        **_histogram(
+            "itl_ms",
+            "sglang:inter_token_latency_seconds",
+            "sglang:time_per_output_token_seconds",
+            caveat="SGLang divides a step's gap among its tokens, so under speculation its ITL is below vLLM's.",
+        ),
+        **_histogram("e2e_ms", "sglang:e2e_request_latency_seconds"),
+        **_histogram("queue_ms", "sglang:queue_time_seconds"),
+        **_histogram("prefill_ms", "sglang:per_stage_req_latency_seconds", where=_only("stage", "prefill_forward")),
+        **_histogram("input_tokens", "sglang:prompt_tokens_histogram"),
+        **_histogram("output_tokens", "sglang:generation_tokens_histogram"),
+    },
+    "tensorrt-llm": {
+        "running": Source(
+            "trtllm_num_requests_running", caveat="TensorRT-LLM's running and waiting are those of rank 0 alone."
+        ),
+        "waiting": "trtllm_num_requests_waiting",
+        "kv_usage": "trtllm_kv_cache_utilization",
+        "requests": Source("trtllm_request_success_total", part="finished_reason"),
+        "input_tokens": "trtllm_prompt_tokens_total",
+        "output_tokens": "trtllm_generation_tokens_total",
+        "prefix_hit_blocks": "trtllm_kv_cache_reused_blocks_total",
+        "prefix_missed_blocks": "trtllm_kv_cache_missed_blocks_total",
+        "spec_draft_tokens": "trtllm_spec_decode_num_draft_tokens_total",
+        "spec_accepted_tokens": "trtllm_spec_decode_num_accepted_tokens_total",
+        **_histogram("ttft_ms", "trtllm_time_to_first_token_seconds"),
+        **_histogram("tpot_ms", "trtllm_time_per_output_token_seconds"),
+        **_histogram("e2e_ms", "trtllm_e2e_request_latency_seconds"),
+        **_histogram("queue_ms", "trtllm_request_queue_time_seconds"),
+        **_histogram("prefill_ms", "trtllm_request_prefill_time_seconds"),
+        **_histogram("decode_ms", "trtllm_request_decode_time_seconds"),
+    },
+    "tgi": {
+        "running": "tgi_batch_current_size",
+        "waiting": "tgi_queue_size",
+        "requests": "tgi_request_success",
+        "input_tokens": "tgi_request_input_length_sum",
+        "output_tokens": "tgi_request_generated_tokens_sum",
+        **_histogram(
+            "tpot_ms", "tgi_request_mean_time_per_token_duration", caveat="TGI's TPOT includes the prefill time."
+        ),
+        **_histogram("e2e_ms", "tgi_request_duration"),
+        **_histogram("queue_ms", "tgi_request_queue_duration"),
+        **_histogram("input_tokens", "tgi_request_input_length"),
+        **_histogram("output_tokens", "tgi_request_generated_tokens"),
+        **_histogram("max_tokens", "tgi_request_max_new_tokens"),
+    },
+    "llama.cpp": {
+        "running": "llamacpp:requests_processing",
+        "waiting": "llamacpp:requests_deferred",
+        "kv_usage": "llamacpp:kv_cache_usage_ratio",
+        "input_tokens": Source(
+            "llamacpp:prompt_tokens_total", caveat="llama.cpp's input tokens leave out those that it had cached."
+        ),
+        "output_tokens": "llamacpp:tokens_predicted_total",
+        **_speculation("llamacpp:"),
+    },
+    "triton": {
+        "running": Source("nv_trt_llm_request_metrics", where=_only("request_type", "active")),
+        "waiting": [
+            Source("nv_trt_llm_request_metrics", where=_only("request_type", "waiting")),
+            Source("nv_inference_pending_request_count"),
+        ],
+        "kv_usage": Source("nv_trt_llm_kv_cache_block_metrics", where=_only("kv_cache_block_type", "fraction")),
+        "requests": "nv_inference_request_success",
+        "failed_requests": "nv_inference_request_failure",
+        "e2e_ms.sum": Source("nv_inference_request_duration_us", 1e-3),
+        "e2e_ms.count": "nv_inference_request_success",
+        "queue_ms.sum": Source("nv_inference_queue_duration_us", 1e-3),
+        "queue_ms.count": "nv_inference_request_success",
+        **_histogram("ttft_ms", "nv_inference_first_response_histogram_ms", scale=1.0),
+    },
+    "": {  # exporters
+        "gpu_util": [Source("DCGM_FI_DEV_GPU_UTIL", 0.01), Source("nv_gpu_utilization")],
+        "gpu_memory_gib": [Source("DCGM_FI_DEV_FB_USED", MIB_IN_GIB), Source("nv_gpu_memory_used_bytes", BYTE_IN_GIB)],
+        "gpu_memory_free_gib": Source("DCGM_FI_DEV_FB_FREE", MIB_IN_GIB),
+        "gpu_memory_reserved_gib": Source("DCGM_FI_DEV_FB_RESERVED", MIB_IN_GIB),
+        "gpu_memory_total_gib": Source("nv_gpu_memory_total_bytes", BYTE_IN_GIB),
+        "gpu_power_w": ["DCGM_FI_DEV_POWER_USAGE", "nv_gpu_power_usage"],
+        "gpu_energy_j": [Source("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", 1e-3), Source("nv_energy_consumption")],
+        "gpu_temp_c": "DCGM_FI_DEV_GPU_TEMP",
+        "gpu_xid": "DCGM_FI_DEV_XID_ERRORS",
+        "container_memory_gib": Source(
+            "container_memory_working_set_bytes", BYTE_IN_GIB, where=(Matcher("container", "!~", "|POD"),)
+        ),
+    },
+}
+_COPIES = {"sglang": ("tp_rank", "pp_rank", "moe_ep_rank")}
+
+
+def _sources() -> Iterator[tuple[str, Source]]:
+    for engine, table in _TABLES.items():
+        for signal, entry in table.items():
+            for item in entry if isinstance(entry, list) else [entry]:
+                source = Source(item) if isinstance(item, str) else item
+                # Some collectors write the colon as an underscore.
+                for metric in dict.fromkeys([source.metric, source.metric.replace(":", "_")]):
+                    yield signal, source._replace(metric=metric, engine=engine, copies=_COPIES.get(engine, ()))
+
+
+SOURCES = list(_sources())
+
+
+def is_gpu(signal: str) -> bool:
+    return signal.startswith("gpu_")
+
+
+def engine_of(sources: Mapping[str, Source]) -> str | None:
+    """Triton can pass on the metrics of the engine inside it, which then gives the name."""
+    present = {source.engine for source in sources.values()}
+    return next((engine for engine in _TABLES if engine and engine in present), None)

@@ -1,0 +1,129 @@
+"""From the tracks of one measurement to a point's `server` and its time series."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from infermeter._model.telemetry import SERVER_FIGURES
+from infermeter._telemetry.catalogue import Source, engine_of, is_gpu
+from infermeter._telemetry.readings import known_sum, mean_of, prefix_hit_rate, spec_acceptance_rate, total
+from infermeter._telemetry.track import Sample, Track, time_mean
+
+MAX_SERIES_POINTS = 240
+Series = dict[str, list[tuple[float, float]]]
+
+
+def engine_figures(tracks: Sequence[Track]) -> tuple[dict[str, Any], Series]:
+    """Of the pages of one role, which are replicas of one another."""
+    members = [track.readings() for track in tracks]
+    series = {
+        signal: [(sample.at, sample.value(signal)) for sample in samples]
+        for signal in ("running", "waiting", "kv_usage")
+        if (samples := _together(tracks, signal))
+    }
+    whole = all(track.whole for track in tracks)
+    sources = {signal: source for member in members for signal, source in member.sources.items() if not is_gpu(signal)}
+    figures = {
+        **{f"peak_{signal}": _tidy(max(value for _, value in points)) for signal, points in series.items()},
+        **{f"mean_{signal}": time_mean(series[signal]) for signal in ("running", "waiting") if signal in series},
+        **{
+            signal: _tidy(total(members, signal)) if whole else None
+            for signal in ("preemptions", "requests", "input_tokens", "output_tokens")
+        },
+        **{f"mean_{name}": mean_of(members, name) for name in ("queue_ms", "prefill_ms", "decode_ms")},
+        "prefix_hit_rate": prefix_hit_rate(members),
+        "spec_acceptance_rate": spec_acceptance_rate(members),
+        "scrapes": sum(len(track.times) for track in tracks),
+        "engine": engine_of(sources),
+        "sources": source_names(sources),
+    }
+    return figures, series
+
+
+def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int | None) -> tuple[dict[str, Any], Series]:
+    members = [track.readings() for track in tracks]
+    util, memory, power, temperature = (
+        _together(tracks, signal) for signal in ("gpu_util", "gpu_memory_gib", "gpu_power_w", "gpu_temp_c")
+    )
+    series = {
+        "gpu_util": [(sample.at, sample.value("gpu_util")) for sample in util],
+        "gpu_memory_gib": [(sample.at, sample.value("gpu_memory_gib")) for sample in memory],
+        "power_w": [(sample.at, sample.sum) for sample in power],
+        "gpu_temp_c": [(sample.at, sample.max) for sample in temperature],
+    }
+    watts = [_mean_power(track, duration_s) for track in tracks]
+    mean_power = None if None in watts else known_sum(watts)
+    energy = None if mean_power is None else mean_power * duration_s
+    figures = {
+        "gpus": known_sum(member.gpus for member in members),
+        "mean_gpu_util": time_mean(series["gpu_util"]) if util else None,
+        "peak_gpu_memory_gib": max((sample.max for sample in memory), default=None),
+        "mean_power_w": time_mean(series["power_w"]) if mean_power is None and power else mean_power,
+        "max_gpu_c": max((sample.max for sample in temperature), default=None),
+        "energy_j": energy,
+        "joules_per_token": energy / output_tokens if energy is not None and output_tokens else None,
+        "sources": source_names({key: value for each in members for key, value in each.sources.items() if is_gpu(key)}),
+    }
+    return figures, {name: points for name, points in series.items() if points}
+
+
+def in_order(*parts: dict[str, Any]) -> dict[str, Any]:
+    """Every key of a point's `server`, None where no page has it."""
+    figures: dict[str, Any] = dict.fromkeys(SERVER_FIGURES)
+    for part in parts:
+        figures |= part
+    return figures | {"sources": {key: name for part in parts for key, name in part.get("sources", {}).items()}}
+
+
+def source_names(sources: dict[str, Source]) -> dict[str, str]:
+    """A histogram stands once, under its own name."""
+    return {
+        signal.removesuffix(".sum"): source.metric.removesuffix("_sum") if "." in signal else source.metric
+        for signal, source in sources.items()
+        if not signal.endswith((".count", ".bucket"))
+    }
+
+
+def gpu_refreshes(track: Track) -> int:
+    """How often the GPU readings changed. An exporter repeats its last ones until it samples again."""
+    gauges = [[sample.sum for sample in samples] for (signal, _), samples in track.gauges.items() if is_gpu(signal)]
+    energy = [counts[""] for _, counts in track.courses.get("gpu_energy_j", [])]
+    return max(sum(before != after for before, after in pairwise(values)) for values in [*gauges, energy])
+
+
+def thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The highest of each stretch, so that peaks survive."""
+    size = math.ceil(len(points) / MAX_SERIES_POINTS)
+    peaks = (max(points[start : start + size], key=lambda point: point[1]) for start in range(0, len(points), size))
+    return [(round(max(at, 0.0), 3), round(value, 4)) for at, value in peaks]
+
+
+def _mean_power(track: Track, duration_s: float) -> float | None:
+    """From the energy counter between its first and last step, which is exact however seldom the exporter samples."""
+    course = track.courses.get("gpu_energy_j", [])
+    steps = [(at, after[""]) for (_, before), (at, after) in pairwise(course) if after != before]
+    if course and len(steps) < 2:
+        return None
+    if steps and steps[-1][0] - steps[0][0] >= duration_s / 3:
+        return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0])
+    samples = track.gauges.get(("gpu_power_w", ""))
+    return time_mean([(sample.at, sample.sum) for sample in samples]) if samples else None
+
+
+def _together(tracks: Sequence[Track], signal: str) -> list[Sample]:
+    """One gauge over several pages, each page's last sample standing until its next. Peaks are of the sum."""
+    pages = [samples for track in tracks if (samples := track.gauges.get((signal, "")))]
+    latest: dict[int, Sample] = {}
+    merged = []
+    for sample, page in heapq.merge(*([(sample, page) for sample in samples] for page, samples in enumerate(pages))):
+        latest[page] = sample
+        if len(latest) == len(pages):
+            _, sums, series, peaks = zip(*latest.values(), strict=True)
+            merged.append(Sample(sample.at, sum(sums), sum(series), max(peaks)))
+    return merged
+
+
+def _tidy(value: float | None) -> float | None:
+    return int(value) if value is not None and float(value).is_integer() else value
