@@ -136,7 +136,9 @@ def kinds(text: str = "tiny") -> dict[str, Result]:
     trials = [Trial(level=8, met=True), Trial(level=16, met=False, reason=text, abandoned=True)]
     predicted = [replace(with_spread(one, "low", "high"), charts=None, valid=None) for one in sweep()]
     speech = {"audio_ttfp_ms": {"mean": 437.0, "p99": 1833.0}, "audio_rtf": {"mean": 0.34}, "audio_throughput": 23.5}
-    plan = Plan(replicas=3, replicas_low=3, demand_rps=40.0, cost_per_hour=Range(6.0, 6.0, None), confirm=text)
+    plan = Plan(
+        replicas=3, replicas_low=3, demand_rps=40.0, replica_rps=10.0, cost_per_hour=Range(6.0, 6.0, None), confirm=text
+    )
     return {
         "run": result(run, **common),
         "sweep": result(*(with_spread(one, "min", "max") for one in sweep()), kind="simulated", **common),

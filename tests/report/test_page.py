@@ -115,6 +115,21 @@ def test_a_prediction_has_its_band_over_the_measured_points():
     assert [dot.x for dot in measured.dots] == [1, 4, 16]
 
 
+def test_a_plan_sets_one_replica_beside_the_points_of_one():
+    plan = kinds()["plan"]
+    predicted, _ = chart(sweep_charts(curves(plan)), "Speed per user against total speed").lines
+    assert [dot.x for dot in predicted.dots] == [plan.points[0].figure("output_tps") / 4]
+
+
+def test_single_points_are_overlaid_as_whole_distributions():
+    drawn = list(sweep_charts(curves(kinds()["cohorts"])))
+    assert not any(one.title.endswith("by load") for one in drawn)
+    lines = chart(drawn, "TTFT, cumulative").lines
+    assert [(line.name, line.dots[0].y, line.dots[-1].y) for line in lines] == [
+        (n, 0, 1) for n in ("all", "chat", "tiny")
+    ]
+
+
 def test_a_study_has_a_chart_per_cohort_with_settings_on_hover():
     tuned = samples.study()
     chat, other = study_charts(tuned, tuned.study)

@@ -76,8 +76,14 @@ def test_a_run_shows_its_figures_errors_and_slo(shown):
 
 
 def test_the_findings_come_first(shown):
-    text = shown(result(point(), findings=[Note("capacity", "Eight fit."), Note("why", "Slots ran out.")]))
+    text = shown(result(*sweep(), findings=[Note("knee", "Eight fit."), Note("why", "Slots ran out.")]))
     assert text.split("\n\n")[:2] == ["Eight fit.", "Slots ran out."]
+
+
+def test_a_lone_point_opens_with_its_figures_and_then_explains_them(shown):
+    first, second = shown(result(point(), findings=[Note("why", "Slots ran out.")])).split("\n\n")[:2]
+    assert first.startswith(f"At concurrency 8: {point().figure('output_tps'):.0f} output tokens/s, TTFT p50")
+    assert second == "Slots ran out."
 
 
 def test_what_is_missing_is_a_dash(shown):

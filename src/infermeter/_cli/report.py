@@ -32,13 +32,16 @@ def main(
 
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm") and not html.is_char_device():
         raise InputError(f"--html {html} exists and is not an HTML file. Name a file such as report.html.")
-    loaded = [load_result(path) for path in results]
+    loaded, labels = [load_result(path) for path in results], _labels(results)
     if html:
         from infermeter._report.html import write_html
+        from infermeter._studies.compare import compare
 
+        paired = len(loaded) == 2 and all(result.points for result in loaded)
+        comparison = compare(loaded[0], loaded[1], names=(labels[0], labels[1])) if paired else None
         try:
             html.parent.mkdir(parents=True, exist_ok=True)
-            write_html(loaded, html, labels=_labels(results))
+            write_html(loaded, html, comparison, labels)
         except OSError as error:
             raise InputError(f"--html {html} cannot be written: {error.strerror}. Name another place.") from None
         print(f"Wrote {html}", file=sys.stderr)
@@ -47,7 +50,7 @@ def main(
         sys.stdout.buffer.write(to_json(documents[0] if len(loaded) == 1 else documents))
     for place, result in enumerate(loaded):
         if not html and not json:
-            show(result, title=_labels(results)[place] if len(loaded) > 1 else "")
+            show(result, title=labels[place] if len(loaded) > 1 else "")
         show_warnings(result)
     return 0
 

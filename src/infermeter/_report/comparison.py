@@ -42,7 +42,9 @@ def comparison_markdown(comparison: Comparison) -> str:
 
 def comparison_sides(comparison: Comparison) -> list[str]:
     def describe(side: Side) -> str:
-        return f"{side.name} ({', '.join(filter(None, [side.kind, side.model, side.created]))})"
+        return (
+            f"{side.name} ({', '.join(filter(None, [side.kind, side.model and f'model {side.model}', side.created]))})"
+        )
 
     return [f"Base: {describe(comparison.base)}", f"New: {describe(comparison.new)}"]
 

@@ -57,7 +57,8 @@ class Screen:
         if table.note:
             self.line(self.text(table.note, "dim"))
 
-    def plot(self, title: str, series: Series, *, axis: bool) -> None:
+    def plot(self, title: str, series: Series, *, axis: str = "") -> None:
+        """With `axis`, the times stand below it, and that text between them."""
         values = _resampled([value for _, value in series], min(_PLOT_WIDTH, self._console.width - _PLOT_MARGIN - 2))
         top = max(values)
         self.line(self.text(title, "bold"))
@@ -69,7 +70,8 @@ class Screen:
         if axis:
             half_step = (series[1][0] - series[0][0]) / 2
             start, end = f"{series[0][0] - half_step:z.1f} s", f"{series[-1][0] + half_step:,.1f} s"
-            self.unwrapped(self.text(" " * (_PLOT_MARGIN + 2) + start + end.rjust(len(values) - len(start)), "dim"))
+            between = axis.center(len(values) - len(start) - len(end))
+            self.unwrapped(self.text(" " * (_PLOT_MARGIN + 2) + start + between + end, "dim"))
 
     def _print(self, renderable: RenderableType) -> None:
         for segments in self._console.render_lines(Padding(renderable, 0, expand=False), pad=False):

@@ -77,8 +77,12 @@ def _sections(result: Result) -> Iterator[Section]:
     elif result.study:
         yield Section("Fronts", list(study_charts(result, result.study)))
         yield Section("Figures", tables=brief)
-    elif len(points) == 1 and not result.fitted_on:
+    elif len(points) == 1 and not result.capacity:
         yield Section("Figures", tables=brief)
+        yield Section(
+            "Beside the points that the model was fitted on",
+            list(sweep_charts(curves(result))) if result.fitted_on else [],
+        )
         yield from _point_sections(points[0])
     else:
         level = result.capacity and result.capacity.level
@@ -99,7 +103,7 @@ def _point_sections(point: Point) -> Iterator[Section]:
 
 def _details(points: Sequence[Point]) -> Section:
     """Of many points, an even selection, so that the file stays small."""
-    named, chosen, note = Names(points), points if len(points) > 1 else [], ""
+    named, chosen, note = Names(points), points, ""
     if len(points) > _POINTS_IN_DETAIL:
         chosen = [points[round(at * (len(points) - 1) / (_POINTS_IN_DETAIL - 1))] for at in range(_POINTS_IN_DETAIL)]
         note = f"{_POINTS_IN_DETAIL} of the {len(points):,} points. result.json holds them all."

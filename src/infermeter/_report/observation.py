@@ -44,8 +44,8 @@ def observation_tables(result: Result) -> Iterator[Table]:
     if len(pools) <= _POOLS_SIDE_BY_SIDE:
         yield _side_by_side("Pools", pools, brief=True)
     else:
-        yield _one_to_a_row("Pools", pools)
-    yield _one_to_a_row("Replicas", replicas)
+        yield from _listed("Pools", pools)
+    yield from _listed("Replicas", replicas)
     for title, groups in (("pools", pools), ("replicas", replicas)):
         if len(groups) <= _POOLS_SIDE_BY_SIDE:
             yield _side_by_side(f"Every figure of the {title}", groups, brief=False)
@@ -102,10 +102,17 @@ def _unit(key: str) -> str:
     return (OBSERVED_DISTRIBUTIONS | OBSERVED_LEVELS | OBSERVED_TOTALS)[key.partition(".")[0]][1]
 
 
-def _one_to_a_row(title: str, groups: Sequence[Group]) -> Table:
-    """Many groups are too many for a terminal: they are listed on the page only, the slowest first."""
-    if many := len(groups) > _REPLICAS_IN_BRIEF:
-        groups = sorted(groups, key=lambda group: -(figure(group.metrics, "ttft_ms.mean") or 0))
+def _listed(title: str, groups: Sequence[Group]) -> Iterator[Table]:
+    """Of many groups, only the slowest are in the brief view."""
+    if len(groups) <= _REPLICAS_IN_BRIEF:
+        yield _one_to_a_row(title, groups, brief=True)
+        return
+    slowest = sorted(groups, key=lambda group: -(figure(group.metrics, "ttft_ms.mean") or 0))[:_REPLICAS_IN_BRIEF]
+    yield _one_to_a_row(f"{title}: the {len(slowest)} of {len(groups):,} with the highest TTFT", slowest, brief=True)
+    yield _one_to_a_row(f"All {len(groups):,} {title.lower()}", groups, brief=False)
+
+
+def _one_to_a_row(title: str, groups: Sequence[Group], *, brief: bool) -> Table:
     pooled = len({group.pool for group in groups}) > 1
     rows: list[list[Cell]] = [
         [
@@ -116,7 +123,7 @@ def _one_to_a_row(title: str, groups: Sequence[Group]) -> Table:
         for group in groups
     ]
     columns = [Column("Name", words=True), *([Column("Pool", words=True)] * pooled), *_REPLICA_COLUMNS.values()]
-    return Table(title + ", the slowest first" * many, columns, rows, brief=not many)
+    return Table(title, columns, rows, brief=brief)
 
 
 def _side_by_side(title: str, groups: Sequence[Group], *, brief: bool) -> Table:

@@ -150,7 +150,7 @@ def _worst_client(point: Point) -> Table:
 def _server(point: Point) -> Table:
     roles = point.server.get("roles") or {}
     shown = {key: about for key, about in SERVER_FIGURES.items() if key != "scrapes"}
-    title, note = "The server's own figures", "From its telemetry, warm-up included."
+    title, note = "Inside the server", "From its telemetry, warm-up included." if point.server.get("scrapes") else ""
     if not roles:
         pairs = ((about.label, quantity(point.server.get(key), about.unit)) for key, about in shown.items())
         return facts(title, pairs, note=note)

@@ -38,9 +38,15 @@ def subject(result: Result) -> str:
 
 
 def answers(result: Result) -> list[str]:
-    """The conclusions, the answer first. A result that draws none is summed up by its best or only point."""
-    if result.findings:
-        return [note.message for note in result.findings]
+    """The conclusions, the answer first. A lone point's findings, and a prediction's, only explain its figures."""
+    findings = [note.message for note in result.findings]
+    explain = (len(result.points) == 1 or result.kind == "predicted") and not (
+        result.plan or result.capacity or result.study
+    )
+    return findings if findings and not explain else [*_figures_in_words(result), *findings]
+
+
+def _figures_in_words(result: Result) -> list[str]:
     if result.kind == "observed":
         return [f"{count(len(result.replicas), 'replica')} in {count(len(result.pools), 'pool')}."]
     if not result.points:
@@ -62,7 +68,7 @@ def verdicts(result: Result) -> list[Mark]:
     points = result.points
     if invalid := sum(point.valid is False for point in points):
         where = f" at {invalid} of {len(points)} points" if invalid < len(points) else ""
-        marks.append(Mark(f"Invalid{where}: the client, not the server, set these figures", "bad"))
+        marks.append(Mark(f"Invalid{where}: the client did not keep up", "bad"))
     elif points and result.kind != "predicted":
         checked = all(point.valid for point in points)
         marks.append(Mark("Valid: the client kept up", "good") if checked else Mark("Validity not checked"))
@@ -82,7 +88,7 @@ def headlines(result: Result) -> list[Headline]:
         return [
             Headline(number(plan.replicas), "" if None in ends else f"({span(*ends)})", "Replicas"),
             Headline(number(plan.demand_rps), "requests/s", "Demand"),
-            *(Headline(number(cost.value), "", label) for label, cost in costs.items() if cost),
+            *(Headline(number(cost.value, "money"), "", label) for label, cost in costs.items() if cost),
         ]
     if result.study or len(Names(points).curves()) != 1:
         return []
@@ -91,16 +97,16 @@ def headlines(result: Result) -> list[Headline]:
         points = [point for point in points if point.load.level == result.capacity.level]
     if not (points := [point for point in points if names.present([point], rate)]):
         return []
-    point = _best(points, rate)
+    point = next((point for point in points if point.knee), None) or _best(points, rate)
     found = [Headline(number(point.metrics[rate]), names.rate_unit(rate).removeprefix("output "), "Throughput")]
     if len(result.points) > 1:
-        where = "Capacity" if result.capacity else "Highest throughput at"
+        where = "Capacity" if result.capacity else "The knee" if point.knee else "Highest throughput at"
         found.insert(
             0, Headline(names.level(point), "requests/s" if point.load.shape == "rate" else point.load.shape, where)
         )
     for key in (key for name in names.latencies([point]) for key in names.typical([point], name)):
         found.append(Headline(number(figure(point.metrics, key)), names.unit(key), names.label(key)))
-    if point.requests.failed is not None and point.requests.ok is not None:
+    if point.requests.failed is not None and point.requests.ok is not None and result.kind != "predicted":
         ended = point.requests.ok + point.requests.failed
         found.append(Headline(number(point.requests.failed), f"of {ended:,}", "Failed"))
     return found

@@ -1,18 +1,22 @@
 """Curves over load levels: of a sweep, a capacity search, a prediction, or several results overlaid."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
+
+from msgspec import structs
 
 from infermeter._model.result import Point, Result, Spread
 from infermeter._model.telemetry import SERVER_FIGURES
 from infermeter._report import names
 from infermeter._report.chart import Axis, Chart, Dot, Guide, Interval, Line
 from infermeter._report.names import Names
-from infermeter._report.point_charts import limits
+from infermeter._report.point_charts import limits, trace
 from infermeter._report.table import verdict
 from infermeter._report.wording import figure, numeric, quantity, span
 
 _LEVEL = "level"
+_RATES = ("output_tps", "request_rps", "inputs_per_s", "audio_throughput")
 _LEVEL_AXES = {
     "concurrency": "Concurrency",
     "rate": "Requests per second asked for",
@@ -35,11 +39,11 @@ def curves(result: Result, prefix: str = "") -> list[Curve]:
     def name(*parts: str) -> str:
         return ", ".join(filter(None, [prefix, *parts]))
 
-    predicted = result.kind == "predicted"
-    own = [
-        Curve(name("Predicted" * (predicted and not prefix), label), points, predicted)
-        for label, points in Names(result.points).curves().items()
-    ]
+    predicted, shown = result.kind == "predicted", result.points
+    title = "Predicted" * (predicted and not prefix)
+    if (plan := result.plan) and plan.replica_rps and plan.demand_rps:
+        title, shown = "Predicted, one replica", [_share(point, plan.replica_rps / plan.demand_rps) for point in shown]
+    own = [Curve(name(title, label), points, predicted) for label, points in Names(shown).curves().items()]
     behind = Names(result.fitted_on).curves().items()
     return own + [Curve(name("Fitted on", label), points, joined=False) for label, points in behind]
 
@@ -51,9 +55,10 @@ def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterato
     latencies = [_latency_key(points, name, predicted) for name in names.latencies(points)]
     latencies += names.typical(points, "audio_rtf")
     shapes = dict.fromkeys(point.load.shape for curve in drawn if curve.joined for point in curve.points)
+    swept = [shape for shape in shapes if len({point.load.level for point in points if point.load.shape == shape}) > 1]
 
     def by_level(key: str, title: str) -> Iterator[Chart]:
-        for shape in shapes:
+        for shape in swept:
             chart = _chart(f"{title} by load", drawn, _LEVEL, key, shape)
             chart.guides.extend(marks)
             yield chart
@@ -66,12 +71,14 @@ def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterato
         yield _chart("Speed per user against total speed", drawn, rate, key)
     for key in latencies:
         yield from by_level(key, names.label(key))
-    if len(drawn) == 1:
+    if len(drawn) == 1 and swept:
         yield _server_chart(drawn[0].points, list(marks))
+    if len(points) == len(drawn) > 1:
+        yield from (_cumulative_chart(drawn, name) for name in names.latencies(points))
 
 
 def axis(key: str, *, may_log: bool = False) -> Axis:
-    if key in ("output_tps", "request_rps", "inputs_per_s", "audio_throughput"):
+    if key in _RATES:
         return Axis("Throughput", names.rate_unit(key))
     return Axis(names.label(key), names.unit(key), may_log=may_log)
 
@@ -105,6 +112,29 @@ def hollow_note(points: Sequence[Point]) -> str:
     return f"Hollow points {' or '.join(found)}." if found else ""
 
 
+def _share(point: Point, share: float) -> Point:
+    """One replica's part of a fleet, since the model was fitted on one."""
+    rates = {key: value * share for key in _RATES if (value := figure(point.metrics, key))}
+    return structs.replace(
+        point,
+        load=structs.replace(point.load, level=point.load.level and point.load.level * share),
+        metrics=point.metrics | rates,
+        spread={key: spread for key, spread in point.spread.items() if key not in _RATES},
+    )
+
+
+def _cumulative_chart(drawn: Sequence[Curve], name: str) -> Chart:
+    """Whole distributions, where each curve is a single point."""
+    lines, unit = [], names.unit(name)
+    for colour, curve in enumerate(drawn):
+        if (charts := names.charts(curve.points[0])) and (histogram := charts.histograms.get(name)):
+            shares = (below / sum(histogram.counts) for below in accumulate(histogram.counts, initial=0))
+            series = list(zip(histogram.edges, shares, strict=True))
+            lines.append(trace(curve.name, series, colour, when=lambda edge: f"Up to {quantity(edge, unit)}"))
+    x, y = Axis(names.label(name), unit, may_log=True), Axis("Requests up to that value", "share", extent=(0, 1))
+    return Chart(f"{names.label(name)}, cumulative", x, y, lines)
+
+
 def _latency_key(points: Sequence[Point], name: str, predicted: bool) -> str:
     """The statistic that the SLO bounds; else, for a prediction, one that all curves have; else the usual one."""
     ruled = [rule.key for point in points if point.slo for rule in point.slo.rules if rule.key.startswith(f"{name}.")]
@@ -127,7 +157,7 @@ def _chart(title: str, drawn: Sequence[Curve], x: str, y: str, shape: str | None
     notes = {
         "Numbers are load levels.": x != _LEVEL and any(dot.label for dot in every),
         "The ring marks the knee.": any(dot.ring for dot in every),
-        "The band is the 95% interval.": any(
+        "Predictions come with their 95% interval.": any(
             dot.y_range for line in lines if line.style == "band" for dot in line.dots
         ),
         "Whiskers span the repeats.": any(dot.y_range for line in lines if line.style != "band" for dot in line.dots),
@@ -142,13 +172,17 @@ def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) 
     x, y = point.load.level if x_key == _LEVEL else figure(point.metrics, x_key), figure(point.metrics, y_key)
     if x is None or y is None:
         return None
-    keys, knee = [key for key in (x_key, y_key) if key != _LEVEL], bool(getattr(point, "knee", False))
+    keys, knee = [key for key in (x_key, y_key) if key != _LEVEL], bool(point.knee)
     title = ", ".join(filter(None, [curve.name, str(point.load)])) + " (the knee)" * knee
     return Dot(
         x,
         y,
         tip(point, title, keys, interval=curve.predicted),
-        "knee" * knee if x_key == _LEVEL else names.level(point) if labelled and curve.joined else "",
+        "knee" * knee
+        if x_key == _LEVEL
+        else names.level(point)
+        if labelled and curve.joined and len(curve.points) > 1
+        else "",
         x_range=ends(point, x_key),
         y_range=ends(point, y_key, interval=curve.predicted),
         hollow=names.flawed(point),

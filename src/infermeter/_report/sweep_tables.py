@@ -82,8 +82,9 @@ def slo_table(points: Sequence[Point]) -> Table:
     def cells(point: Point) -> list[Cell]:
         if not (slo := point.slo):
             return [DASH] * (len(rules) + 3)
-        values = {
-            rule.rule: Mark(f"{rule_value(rule)} ✗", "bad") if rule.met is False else Mark(rule_value(rule))
+        judged = point.valid is not False
+        values: dict[str, Cell] = {
+            rule.rule: Mark(f"{rule_value(rule)} ✗", "bad") if rule.met is False and judged else rule_value(rule)
             for rule in slo.rules
         }
         own = [values.get(rule, DASH) for rule in rules]
@@ -117,7 +118,7 @@ def _server(points: Sequence[Point]) -> Iterator[Table]:
             figures: dict[str, Any] = (point.server.get("roles") or {}).get(role, {}) if role else point.server
             return [number(figures.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
 
-        title = "The server's own figures" + (f": {role}" if role else "")
+        title = "Inside the server" + (f": {role}" if role else "")
         yield by_point(title, points, list(_SERVER_COLUMNS.values()), cells)
 
 

@@ -32,7 +32,7 @@ def _all(result: Result) -> Iterator[Table]:
         yield from sweep_tables(result.points)
     cost = result.cost or {}
     labels = {"input_tokens": "Input tokens", "output_tokens": "Output tokens", "amount": "At the prices given"}
-    yield facts("Spent", ((label, number(cost.get(key))) for key, label in labels.items()), brief=False)
+    yield facts("Spent", ((label, number(cost.get(key))) for key, label in labels.items()))
 
 
 def _trials(capacity: Capacity) -> Table:
@@ -46,10 +46,10 @@ def _trials(capacity: Capacity) -> Table:
 
 def _plan(plan: Plan) -> Table:
     def ranged(cost: Range | None) -> list[Cell]:
-        return [number(cost.value), open_span(cost.low, cost.high)] if cost else [DASH, ""]
+        return [number(cost.value, "money"), open_span(cost.low, cost.high, "money")] if cost else [DASH, ""]
 
-    def open_span(low: float | None, high: float | None) -> str:
-        return f"{number(low)} or more" if low is not None and high is None else span(low, high)
+    def open_span(low: float | None, high: float | None, unit: str = "") -> str:
+        return f"{number(low, unit)} or more" if low is not None and high is None else span(low, high, unit)
 
     rows: list[list[Cell]] = [
         [

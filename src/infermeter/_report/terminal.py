@@ -63,5 +63,5 @@ def _show_plots(screen: Screen, result: Result) -> None:
         return
     place = f", at {Names(result.points).full(point)}" if len(result.points) > 1 else ""
     screen.line()
-    screen.plot(_PLOTS[rate] + place, series[rate], axis=False)
-    screen.plot("Requests in flight", series["in_flight"], axis=True)
+    screen.plot(_PLOTS[rate] + place, series[rate])
+    screen.plot("Requests in flight", series["in_flight"], axis="warm-up requests left out")
