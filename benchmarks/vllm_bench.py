@@ -5,7 +5,8 @@
 
 DIR holds the environment `vllm`, as `benchmarks/peers DIR` makes it. The referee sends a first token after 200 ms
 and one every 20 ms. Both must write the same JSON keys and the same lines of text, and their figures at these light
-loads must agree within 2%. Deviations and p99s are printed but not judged: they measure each client's own jitter.
+loads must agree within 2%. Printed but not judged are deviations and p99s, which measure each client's own jitter,
+and input tokens, which the referee takes from the size of the body.
 """
 
 import argparse
@@ -24,13 +25,14 @@ from race import TOKENIZER
 TOLERANCE = 0.02
 COMMON = (
     f"--model m --tokenizer {TOKENIZER} --dataset-name random --random-input-len 256 --random-output-len 64 "
-    "--num-prompts 24 --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 50,99 "
+    "--percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 50,99 "
     "--goodput ttft:1000 tpot:100 --metadata case=light --disable-tqdm --save-result"
 )
 CASES = {
-    "closed loop, completions": "--backend openai --max-concurrency 4",
+    "one at a time, completions": "--backend openai --max-concurrency 1 --num-prompts 10",
+    "four at a time, completions": "--backend openai --max-concurrency 4 --num-prompts 24",
     "open loop, chat": "--backend openai-chat --endpoint /v1/chat/completions --request-rate 2.7 --burstiness inf "
-    "--save-detailed",
+    "--num-prompts 24 --save-detailed",
 }
 
 
@@ -52,7 +54,7 @@ def agree(theirs: dict, ours: dict) -> bool:
         if key == "date" or key not in ours:
             continue
         if isinstance(value, int | float) and 0 < value < float("inf"):
-            judged, error = not key.startswith(("std_", "p99_")), ours[key] / value - 1
+            judged, error = not key.startswith(("std_", "p99_", "total_input", "total_token")), ours[key] / value - 1
             same = not judged or abs(error) <= TOLERANCE
             print(f"  {key:26}{value:12.3f}{ours[key]:12.3f}{error:+9.2%}{'' if judged else '  not judged'}")
         else:

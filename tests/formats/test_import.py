@@ -76,6 +76,7 @@ def test_a_secret_in_metadata_is_hidden(imported):
         ({"schema_version": 99, "kind": "measured"}, "Upgrade infermeter"),
         ({"schemaVersion": 2, "rows": []}, "Upgrade infermeter"),
         ({"schemaVersion": 1, "rows": [3]}, "layout is not known"),
+        (vllm_run(model_id="half \ud800"), "layout is not known"),
         (vllm_run(duration="long"), "duration is 'long'"),
         (vllm_run(mean_ttft_ms=-1), "ttft_ms mean is '-1'"),
         ("Metric,avg,p50\nRequest Latency (ms),5,5\n", "cut off"),

@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from infermeter._cli.groups import group, merged
 from infermeter._cli.output import exit_status, listening
+from infermeter._model.escaping import printable
 from infermeter._model.progress import Listener
 from infermeter._studies import vllm_bench_flags as vllm
 
@@ -30,6 +31,9 @@ def main(
     with contextlib.nullcontext(Listener()) if flags.get("disable_tqdm") else listening() as listener:
         (result, folder), text, document = vllm_bench(flags, listener)
     print(text, flush=True)
+    for point in result.points:
+        for error, times in point.errors.items():
+            print(printable(f"{times} failed with {error}: {point.error_messages[error]}"), file=sys.stderr)
     show_warnings(result)
     with contextlib.suppress(OSError):
         write_html([result], folder.path / "report.html")

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import structs
 
 from infermeter._io.table import MAX_TITLE_LINES, find_header
@@ -152,7 +153,9 @@ def _format_of(document: Any) -> str | None:
 def _settled(runs: list[Run]) -> list[Run]:
     if not runs:
         raise InputError("It holds no runs.")
-    return [structs.replace(run, point=settled(run.point)) for run in runs]
+    runs = [structs.replace(run, point=settled(run.point)) for run in runs]
+    msgspec.json.encode(runs)  # text that cannot be stored fails here, where its file is known
+    return runs
 
 
 @contextmanager
@@ -165,7 +168,9 @@ def _reading(path: Path, place: str, name: str) -> Iterator[None]:
             raise
         raise InputError(f"{place} (read as {name}): {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{place} looks like a {name} result, but its layout is not known ({error!r}).") from None
+        raise InputError(
+            f"{place} looks like a {name} result, but its layout is not known ({str(error)[:100]})."
+        ) from None
 
 
 def _sign(head: str) -> str | None:

@@ -52,7 +52,7 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]], *, as_repeats: bool
     shared = {
         key: value for key, value in settings[0].items() if value is not None and len(_values(settings, key)) == 1
     }
-    target = {"model": shared.pop("model", None), "settings": shared}
+    target = {"model": str(shared.pop("model", "")), "settings": shared}
     order: dict[str, int] = {}
     points.sort(key=lambda point: (order.setdefault(_series(point), len(order)), point.load.level or 0))
     if not (study := _study(runs)):
