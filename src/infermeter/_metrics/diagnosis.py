@@ -1,5 +1,6 @@
 """Says in words where throughput stops growing and why, as far as the points give evidence."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _RATES = {
     "request_rps": "requests/s",
 }
 _FLAT = 0.15  # throughput that grows slower than load^0.15 (11% per doubling) has stopped growing
+_NEAR_PEAK = 0.85
+_PROMPT_HEAVY = 30  # input tokens per output token
 _WALL = 0.05  # of requests
 _FULL_KV = 0.9
 _LASTING_QUEUE = 0.25  # requests waiting, on average
@@ -106,7 +109,9 @@ def _curves(points: list[Point]) -> list[_Curve]:
 def _knee(points: list[Point]) -> Point | None:
     """The level beyond which more load no longer pays; None if the highest still does."""
     rate = rate_key(points)
-    best = max(points, key=lambda point: (point.figure(rate) or 0) / (point.load.level or 1) ** _FLAT, default=None)
+    peak = max((point.figure(rate) or 0 for point in points), default=0)
+    high = [point for point in points if (point.figure(rate) or 0) >= _NEAR_PEAK * peak]
+    best = max(high, key=lambda point: (point.figure(rate) or 0) / (point.load.level or 1) ** _FLAT, default=None)
     return None if not points or best is points[-1] else best
 
 
@@ -120,14 +125,15 @@ def _findings(curve: _Curve) -> Iterator[Note]:
         gain = (top.figure(rate) or 0) / (before.figure(rate) or 1) - 1
         if knee:
             message = f"Throughput stops growing at {knee.load}, with {throughput(knee, rate)}. "
-            yield Note("saturated", f"{message}Going on to {top.load} changes it by {gain:+.0%}{_slowing(knee, top)}.")
+            added = f"only {gain:.0%}" if gain >= 0.005 else "nothing"
+            yield Note("saturated", f"{message}Going on to {top.load} adds {added}{_slowing(knee, top)}.")
         else:
             message = f"Throughput is still growing at {top.load}, with {throughput(top, rate)}: {gain:+.0%} from "
             advice = "" if found else " Try higher levels."
             yield Note("growing", f"{message}{before.load}{_slowing(before, top)}.{advice}")
     elif points and found:
         key = _latency_key(points[0])
-        latency = f", {key} {brief(points[0].figure(key) or 0)} ms" if key else ""
+        latency = f", {_label(key)} {brief(points[0].figure(key) or 0)} ms" if key else ""
         yield Note("throughput", f"At {points[0].load}: {throughput(points[0], rate)}{latency}.")
     yield from (note for note in found if note.code != "quota")
 
@@ -137,11 +143,14 @@ def _latency_key(point: Point) -> str | None:
     return next((key for key in keys if point.figure(key)), None)
 
 
+def _label(key: str) -> str:
+    return key.replace("ttft_ms.", "TTFT ").replace("e2e_ms.", "end-to-end ")
+
+
 def _slowing(before: Point, after: Point) -> str:
     if not (key := _latency_key(before)) or not (value := after.figure(key)):
         return ""
-    label = key.replace("ttft_ms.", "TTFT ").replace("e2e_ms.", "end-to-end ")
-    return f", while {label} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
+    return f", while {_label(key)} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
 
 
 def _client_bound(point: Point) -> bool:
@@ -212,10 +221,15 @@ def _from_telemetry(points: list[Point]) -> Note | None:
     held = [point for point in points if _held_at(point, running)][-6:]
     if top not in held or any((_engine(point).get("peak_running") or 0) > running for point in points):
         return None
+    if len(points) == 1 and (_typical(top, "input_tokens") or 0) > _PROMPT_HEAVY * (
+        _typical(top, "output_tokens") or 1
+    ):
+        message = f"Up to {waiting:,.0f} requests waited while at most {running:,.0f} ran. With prompts this long, "
+        return Note("queueing", f"{message}the limit may be prefill or the sequence limit; a sweep would tell.")
     queues = _listed([f"{_engine(point)['peak_waiting']:,.0f}" for point in held])
     levels = _listed([f"{point.load.level:g}" for point in held])
     if usage is not None:
-        cache = f"The KV cache was only {usage:.0%} full."
+        cache = f"The KV cache was at most {math.ceil(100 * usage)}% full."
     else:
         cache = f"{'Nothing was preempted; ' if preemptions == 0 else ''}KV cache usage is not reported."
     return Note(
@@ -261,7 +275,7 @@ def _prefill(points: list[Point], evidence: str = "") -> Note | None:
         return None
     return Note(
         "prefill",
-        f"The limit is prefill: one prompt takes about {brief(first_ms - step_ms)} ms to read, and at {top.load} "
+        f"The limit is prefill: one prompt takes about {brief(first_ms - step_ms)} ms to read, and at {top.load}, "
         f"{brief(rate)} of them a second fill about {min(share, 1):.0%} of the server's time.{evidence} "
         "Shorter or cached prompts, or more compute, would help; a larger batch would not.",
     )

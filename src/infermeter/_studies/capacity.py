@@ -1,11 +1,13 @@
 """`capacity`: the highest load that meets every rule of an SLO."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
 from infermeter._metrics.diagnosis import brief, causes, diagnose, mark_knees, quota_share, rate_key, throughput
+from infermeter._metrics.repeats import gather
 from infermeter._metrics.values import FROM_THE_PLAN
 from infermeter._model.capacity import QUEUE, Capacity, Limit, Search, Trial, parse_search
 from infermeter._model.errors import InputError
@@ -79,7 +81,11 @@ def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()
                 attempt(level, abandon=True)
 
     found = structs.replace(answer(trials, search), shape=spec.load.shape)
-    points = mark_knees(sorted((_as_tried(point, found) for point in course.points()), key=_level))
+    # A measurement that could not be judged gives way to those that were made in its place.
+    judged = {trial.level for trial in trials if trial.met is not None}
+    every = itertools.zip_longest((point for _, point in course.session.measured), (trial.met for trial in trials))
+    kept = [point for point, met in every if met is not None or _level(point) not in judged]
+    points = mark_knees(sorted((_as_tried(point, found) for point in gather(kept)), key=_level))
     found, verdict = _concluded(found, spec, points, saturated=_saturated(spec.slo, trials, measured))
     findings = [verdict, *_worst_client(points, found), *(diagnose if swept else causes)(points)]
     return course.finish(points=points, capacity=found, findings=findings)
@@ -143,6 +149,8 @@ def _as_tried(point: Point, found: Capacity) -> Point:
     if failed and _level(point) > (found.level or 0):
         notes = [Note("queue_growing", f"{_sentence(failed[-1].reason)}.")] if QUEUE in failed[-1].broke else []
         return structs.replace(point, slo=structs.replace(point.slo, met=False), warnings=point.warnings + notes)
+    if point.slo.met is None and trials[-1].met and all(rule.met for rule in point.slo.rules):
+        return structs.replace(point, slo=structs.replace(point.slo, met=True))
     return point
 
 

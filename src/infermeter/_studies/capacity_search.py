@@ -22,9 +22,9 @@ def find_capacity(attempt: Callable[[float, int], Trial], search: Search, known:
 def next_level(trials: list[Trial], search: Search) -> float | None:
     """None once the answer stands."""
     verdicts = _verdicts(trials)
-    if undecided := [level for level, seen in verdicts.items() if _undecided(seen)]:
-        return undecided[0]
     low, high = _bracket(verdicts)
+    if high is not None and _undecided(verdicts[high]):
+        return high
     if high is None:
         if low is None or low < search.highest:
             return _rounded(search.start if low is None else min(2 * low, search.highest), search)

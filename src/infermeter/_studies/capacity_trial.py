@@ -1,5 +1,6 @@
 """Whether one level passes: by the SLO's rules, and by whether its queue keeps growing."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -40,8 +41,10 @@ def judge(point: Point) -> Trial:
     reason = "; ".join(broken.values())
     if point.valid is False:
         faults = {note.code for note in point.warnings if note.code.startswith("client_")} - {"client_overhead"}
-        # A late read only makes a reply look slower, so a pass stands.
-        if not met or faults != {"client_read_late"}:
+        # A late read makes a reply look slower, by at most the loop's longest lag. A verdict may stand all the same.
+        lag_ms = point.client.get("loop_lag_max_ms") or math.inf
+        stands = met or any(rule.met is False and _broken_anyway(rule, lag_ms) for rule in rules)
+        if not stands or faults != {"client_read_late"}:
             return Trial(level=level, met=None, reason=f"the client did not keep up ({', '.join(sorted(faults))})")
     if met is None:
         reason = f"{', '.join(rule.key for rule in rules if rule.met is None)} was not measured"
@@ -50,6 +53,12 @@ def judge(point: Point) -> Trial:
     if broken and (failed := point.requests.failed):
         reason += f"; {failed:,} of {failed + (point.requests.ok or 0):,} requests failed ({next(iter(point.errors))})"
     return Trial(level=level, met=met, broke=list(broken), reason=reason, abandoned=bool(broken) and not point.complete)
+
+
+def _broken_anyway(rule: RuleVerdict, lag_ms: float) -> bool:
+    if rule.key == ERRORS or rule.value is None:
+        return True
+    return rule.unit == "ms" and not rule.per_request and rule.value - lag_ms > rule.bound
 
 
 def describe(rule: RuleVerdict) -> str:
@@ -113,7 +122,7 @@ class Hopeless:
             self._sums[rule] += judged_value(rule.metric, record, values) or 0.0 if values else 0.0
         total = self._most_requests(record)
         lost = any(
-            self._misses[rule] >= max(_FEWEST_MISSES, share * total + 2) for rule, share in self._allowed.items()
+            self._misses[rule] >= max(_FEWEST_MISSES, round(share * total) + 2) for rule, share in self._allowed.items()
         )
         lost |= any(self._sums[rule] > rule.bound * total for rule in self._means)
         return "abandoned" if lost and self._seen < 0.8 * total else None
@@ -121,8 +130,8 @@ class Hopeless:
     def _most_requests(self, latest: Record) -> float:
         """Where only the clock ends the load, twice what the pace so far would give."""
         seconds = max(1, latest.sent_us + latest.end_us - self._start_us) / 1e6
-        by_pace = 2 * self._seen * max(1, (self._extent.duration_s or np.inf) / seconds)
-        return self._planned or min(self._extent.requests or np.inf, by_pace)
+        by_pace = 2 * self._seen * max(1, (self._extent.duration_s or math.inf) / seconds)
+        return self._planned or min(self._extent.requests or math.inf, by_pace)
 
 
 def opposite(rule: Rule) -> Rule:

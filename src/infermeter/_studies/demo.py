@@ -17,16 +17,18 @@ from infermeter._studies.session import Saved, Session
 from infermeter._studies.sweep import Course
 
 _LEVELS = (2, 4, 8, 16, 32)
+# Few, slow steps: a busy machine still reads each token in time.
+_SERVER = ("--max-seqs", 8, "--step-ms", 20, "--sequence-ms", 0.5, "--prefill-ms", 0.005)
 
 
 def demo(flags: FolderFlags, listener: Listener) -> Saved:
-    with Session("demo", [], flags, listener) as session, simulated_server("--max-seqs", 8) as url:
+    with Session("demo", [], flags, listener) as session, simulated_server(*_SERVER) as url:
         session.note(kind="simulated", command="infermeter demo")
         listener.say(f"Sweeping a simulated server at {url}, then searching for its capacity")
         spec = Spec(
             load=Load(shape="concurrency", level=_LEVELS[0]),
-            workload=WorkloadSpec(input_tokens="64", output_tokens="12"),
-            extent=Extent(requests=160, duration_s=3),
+            workload=WorkloadSpec(input_tokens="64", output_tokens="4"),
+            extent=Extent(requests=100, duration_s=1.4),
             slo=parse_slo({"slo": ["ttft.p95<60ms"]}),
             seed=session.seed,
         )

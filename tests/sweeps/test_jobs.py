@@ -1,0 +1,220 @@
+"""Whole jobs against a mock. They assert counts; whether the client kept up on this machine is left aside."""
+
+import itertools
+import signal
+import threading
+
+import pytest
+
+from infermeter._cli.output import exit_status
+from infermeter._model.errors import InputError
+from infermeter._model.progress import Listener
+from infermeter._store.folder import load_result
+from infermeter._studies.capacity import capacity
+from infermeter._studies.run import run
+from tests.mock import CLOSE, Mock, obliging, tokens, whole
+
+SMALL = {"no_probe": True, "model": "m", "input_tokens": 50, "output_tokens": 3, "warmup": 0}
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setattr("infermeter._metrics.point.client_faults", lambda *_: ())
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def start(command, mock, **flags):
+        given = {name: value for name, value in (SMALL | flags).items() if value is not None}
+        return command(mock.url, {"out": next(folders)} | given, Listener()).result
+
+    return start
+
+
+def codes(result):
+    return {note.code for part in (result, *result.points) for note in part.warnings}
+
+
+def levels(result):
+    return [point.load.level for point in result.points]
+
+
+def prompt(request):
+    return request.json["messages"][-1]["content"]
+
+
+def spent(mock):
+    return sum(len(prompt(post).split()) + post.json.get("max_tokens", 16) for post in mock.posts)
+
+
+def shedding(seats, status):
+    def reply(request):
+        with lock:
+            admitted = free[0] > 0
+            free[0] -= admitted
+        if admitted:
+            threading.Event().wait(0.1)
+            with lock:
+                free[0] += 1
+        return tokens(3) if admitted else whole({"error": "busy"}, status)
+
+    free, lock = [seats], threading.Lock()
+    return reply
+
+
+def test_no_point_repeat_or_run_replays_a_prompt_unless_the_seed_is_given(job):
+    def remembering(request):
+        cached, _ = 200 * (prompt(request)[:80] in seen), seen.add(prompt(request)[:80])
+        return tokens(3, prompt=200, prompt_tokens_details={"cached_tokens": cached})
+
+    seen, flags = set(), {"concurrency": "1,2", "repeats": 2, "requests": 4, "warmup": 1, "input_tokens": 200}
+    with Mock(remembering) as mock:
+        first, second = job(run, mock, **flags), job(run, mock, **flags)
+        assert len(seen) == len(mock.posts) == 40
+        replayed = job(run, mock, **flags, seed=first.seed)
+    assert [point.figure("cached_share") for point in second.points + replayed.points] == [0, 0, 1, 1]
+    assert ("prefix_cache_hit" in codes(second), "prefix_cache_hit" in codes(replayed)) == (False, True)
+
+
+def test_latency_that_never_settles_still_gives_figures_with_their_spread(job):
+    with Mock(lambda request: tokens(3, first=0.3 if request.number // 3 % 2 else 0.002)) as mock:
+        result = job(run, mock, concurrency=3, requests=3, repeats=3)
+    (point,) = result.points
+    assert point.spread["e2e_ms.p50"].min <= point.figure("e2e_ms.p50") < 300 <= point.spread["e2e_ms.p50"].max
+    assert ("unstable" in codes(result), exit_status(result)) == (True, 0)
+
+
+def test_every_length_is_swept_at_every_level(job):
+    with Mock() as mock:
+        result = job(run, mock, burst="1,2", output_tokens="2,5", repeats=2)
+    rows = [(point.load.level, point.figure("output_tokens.mean"), point.requests.ok) for point in result.points]
+    assert rows == [(1, 2, 2), (2, 2, 4), (1, 5, 2), (2, 5, 4)]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_sweep_keeps_its_points_and_resumes(cli, stop):
+    with Mock(lambda request: [600.0] if request.number in (4, 5) else obliging(request)) as mock:
+        words = ["run", mock.url, "--no-probe", "--model", "m", "--concurrency", "1,2", "--requests", 4]
+        words += ["--warmup", 0, "--output-tokens", 3, "--out", "swept", "--json"]
+        process = cli.start(*words)
+        mock.wait_for_posts(6)
+        process.send_signal(stop)
+        assert cli.wait(process).status == (-stop if stop == signal.SIGKILL else 130)
+        partial = load_result(cli.folder / "swept")
+        assert (partial.complete, [point.requests.ok for point in partial.points]) == (False, [4, 0])
+        if stop != signal.SIGKILL:
+            assert partial.points[1].requests.cancelled == 2
+        else:
+            resumed = cli(*words, "--resume").result
+            assert (resumed["complete"], [point["requests"]["ok"] for point in resumed["points"]]) == (True, [4, 4])
+            assert len({prompt(post) for post in mock.posts}) == len(mock.posts) == 10
+
+
+def test_a_server_that_dies_ends_the_sweep_and_leaves_the_finished_points(job):
+    def dying(request):
+        if request.number < 4:
+            return obliging(request)
+        mock.shutdown()
+        mock.server_close()
+        return [CLOSE]
+
+    with Mock(dying) as mock:
+        result = job(run, mock, concurrency="1:8:1", requests=4)
+    assert (levels(result), result.points[0].requests.ok, result.complete) == ([1, 2], 4, False)
+    assert ("aborted" in codes(result), exit_status(result)) == (True, 1)
+
+
+def test_a_sweep_stops_rising_on_request(job):
+    with Mock(shedding(2, 503)) as mock:
+        result = job(run, mock, burst="1,2,8,16", repeats=2, stop_if=["errors>20%"])
+    assert [(point.load.level, point.requests.sent) for point in result.points] == [(1, 2), (2, 4), (8, 8)]
+    assert ("stopped_early" in codes(result), result.complete) == (True, True)
+
+
+@pytest.mark.parametrize(("status", "rule", "limit"), [(503, "e2e.p95<20s", "slo"), (429, "e2e.mean<20s", "quota")])
+def test_failures_count_against_the_slo_and_a_quota_is_named(job, status, rule, limit):
+    with Mock(shedding(8, status)) as mock:
+        result = job(capacity, mock, slo=[rule], requests=24, min_level=4)
+    assert (result.capacity.level, result.capacity.limit, exit_status(result)) == (8, limit, 0)
+    assert levels(result) == [4, 8, 9, 10, 12, 16]
+    assert [point.slo.met for point in result.points] == [True] * 2 + [False] * 4
+    assert ("quota" in [note.code for note in result.findings]) is (status == 429)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ({"slo": ["e2e.p95<1us"]}, 3),
+        ({"slo": ["e2e.p95<20s", "output_tps>1e9"], "max_level": 2}, 3),
+        ({"slo": ["audio_ttfp.p95<1s"]}, 4),
+    ],
+)
+def test_no_capacity_is_claimed_where_none_was_found(job, flags, status):
+    with Mock() as mock:
+        result = job(capacity, mock, requests=5, **flags)
+    assert (result.capacity.level, exit_status(result), result.findings[0].code) == (None, status, "no_capacity")
+
+
+def test_each_client_has_its_own_connection_and_the_worst_is_told(job):
+    with Mock() as mock:
+        result = job(capacity, mock, client_rate=5, min_level=3, max_level=3, requests=6, repeats=1, slo=["e2e<20s"])
+    assert (result.capacity.limit, len({post.connection for post in mock.posts})) == ("max_level", 3)
+    assert "at least 3 clients at 5 requests/s each" in result.findings[0].message
+    assert result.findings[1].code == "worst_client"
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        (run, {"concurrency": 8, "duration": "60s", "warmup": None, "no_probe": None}),
+        (run, {"rate": 500, "requests": 1000, "input_tokens": "exponential:50"}),
+        (run, {"burst": "2:64:x2", "repeats": 2}),
+        (capacity, {"slo": ["e2e<20s"], "requests": 10}),
+    ],
+)
+def test_a_budget_stops_a_job_before_it_is_overspent(job, command, flags):
+    with Mock() as mock:
+        result = job(command, mock, **flags, budget=0.012, price_in=2, price_out=2)
+    assert 2500 < spent(mock) <= 6000
+    assert result.cost["amount"] == pytest.approx(2e-6 * spent(mock), rel=0.02)
+    assert ("budget" in codes(result), result.complete) == (True, False)
+
+
+def test_a_larger_budget_resumes_and_an_ample_one_changes_nothing(job, tmp_path):
+    flags = {"concurrency": "1,2", "requests": 5, "out": tmp_path / "paid", "resume": True}
+    with Mock() as mock:
+        assert not job(run, mock, **flags, budget_tokens=600).complete
+        sent, result = len(mock.posts), job(run, mock, **flags, budget_tokens=10**9)
+    assert (result.complete, [point.requests.ok for point in result.points], len(mock.posts)) == (
+        True,
+        [5, 5],
+        sent + 5,
+    )
+    assert result.cost["input_tokens"] + result.cost["output_tokens"] == spent(mock)
+
+
+def test_a_server_that_overruns_the_asked_length_is_stopped_too(job):
+    with Mock(lambda request: tokens(200, first=0.05, prompt=50)) as mock:
+        result = job(run, mock, concurrency=1, requests=1000, budget_tokens=5000)
+    assert "budget" in codes(result)
+    assert len(mock.posts) < 30
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        (run, {"repeats": 0}, "above 0"),
+        (run, {"concurrency": "1:500:1", "repeats": 100}, "50,000 measurements"),
+        (run, {"stop_if": ["eror>5%"]}, "--stop-if.*Did you mean 'errors'"),
+        (run, {"stop_if": ["ttft>5s"]}, "needs a statistic"),
+        (run, {"budget": 5}, "both --price-in and --price-out"),
+        (run, {"budget_tokens": 10}, "does not leave enough"),
+        (run, {"budget_tokens": 10, "no_probe": None}, "does not cover the probe"),
+        (run, {"budget_tokens": 10**6, "warmup": "5s"}, "give a count"),
+        (capacity, {}, "needs an --slo"),
+        (capacity, {"slo": ["output_tps>5"]}, "needs an --slo"),
+        (capacity, {"slo": ["e2e<1s"], "input_tokens": "8,16"}, "one workload"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_load(job, command, flags, message):
+    with Mock() as mock, pytest.raises(InputError, match=message):
+        job(command, mock, **flags)
+    assert not mock.posts
