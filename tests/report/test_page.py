@@ -93,6 +93,15 @@ def test_results_of_different_kinds_say_so_in_an_overlay(page):
     assert "a (simulated)" in text and "b (measured)" in text and "none is ranked" in text
 
 
+@pytest.mark.parametrize("odd", ["x", -1, [], [None, None], {"p95": 1, "p95_bucket": "x"}])
+def test_a_figure_of_the_wrong_type_reads_as_missing(page, odd):
+    run, seen = kinds()["run"], kinds()["observation"]
+    broken = replace(run.points[0], metrics=run.points[0].metrics | {"ttft_ms": odd}, server={"roles": odd})
+    pool = replace(seen.pools[0], metrics={"requests": 7, "ttft_ms": odd, "finish_reasons": odd})
+    text = page(result(broken), result(broken, point(2)), replace(seen, pools=[pool])).text
+    assert f"{broken.figure('output_tps'):.0f} output tokens/s, " in text
+
+
 def test_a_long_sweep_stays_small(page):
     points = [replace(point(), load=Load(shape="concurrency", level=level)) for level in range(1, 501)]
     assert len(page(result(*points)).source) < 3_000_000

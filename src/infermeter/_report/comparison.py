@@ -42,9 +42,8 @@ def comparison_markdown(comparison: Comparison) -> str:
 
 def comparison_sides(comparison: Comparison) -> list[str]:
     def describe(side: Side) -> str:
-        return (
-            f"{side.name} ({', '.join(filter(None, [side.kind, side.model and f'model {side.model}', side.created]))})"
-        )
+        about = [side.kind, side.model and f"model {side.model}", side.created]
+        return f"{side.name} ({', '.join(filter(None, about))})"
 
     return [f"Base: {describe(comparison.base)}", f"New: {describe(comparison.new)}"]
 

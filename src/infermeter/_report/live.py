@@ -63,7 +63,7 @@ class TerminalListener(Listener):
         text = "\n".join(map(_safe, message.split("\n")))
         with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost the measurement
             if self._live:
-                self._live.console.print(text, markup=False, emoji=False, soft_wrap=True)
+                self._live.console.print(text, markup=False, emoji=False)
             else:
                 print(text, file=sys.stderr, flush=True)
 

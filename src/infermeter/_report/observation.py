@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from itertools import accumulate
 from typing import Any
 
+from infermeter._model.errors import InputError
 from infermeter._model.observation import (
     OBSERVED_BREAKDOWNS,
     OBSERVED_DISTRIBUTIONS,
@@ -18,7 +19,7 @@ from infermeter._model.telemetry import SERIES
 from infermeter._report.chart import Axis, Chart, Dot, Line
 from infermeter._report.point_charts import strip_title, trace
 from infermeter._report.table import Cell, Column, Table, facts
-from infermeter._report.wording import DASH, figure, number, numeric, plain, quantity
+from infermeter._report.wording import DASH, figure, mapping, number, numeric, plain, quantity
 
 _BRIEF = (
     *("requests", "request_rps", "output_tps", "ttft_ms", "tpot_ms", "e2e_ms", "queue_ms", "input_tokens"),
@@ -80,7 +81,11 @@ def observation_strips(result: Result) -> Iterator[Chart]:
         return
     traced = [replica for replica in result.replicas if replica.series]
     groups = traced if 0 < len(traced) <= _REPLICAS_TRACED else result.pools[:_REPLICAS_TRACED]
-    start, seconds = datetime.fromisoformat(observation.start), observation.duration_s or 1
+    seconds = observation.duration_s or 1
+    try:
+        start = datetime.fromisoformat(observation.start)
+    except ValueError:
+        raise InputError(f"The result is damaged: observation.start is {observation.start!r}, not a time.") from None
 
     def when(time: float) -> str:
         form = "%H:%M:%S" if seconds < 600 else "%H:%M" if seconds <= 86400 else "%d %b %H:%M"
@@ -153,21 +158,23 @@ def _figures(group: Group, brief: bool) -> Iterator[tuple[tuple[str, str], str]]
         if key in OBSERVED_TOTALS:
             yield (key, label + suffix), number(value, unit)
         elif key in OBSERVED_BREAKDOWNS:
-            yield from (((key, f"{label}: {name}"), _breakdown(part)) for name, part in (value or {}).items())
+            yield from (((key, f"{label}: {name}"), _breakdown(part)) for name, part in mapping(value).items())
         elif key in OBSERVED_LEVELS:
             both = [number(figure(group.metrics, f"{key}.{name}"), unit) for name in ("mean", "max")]
             yield (key, f"{label} mean / max{suffix}"), " / ".join(both) if set(both) != {DASH} else DASH
         else:
             for name in ("mean", "p95") if brief else ("mean", "p50", "p95", "p99"):
-                yield (key, f"{label} {name}{suffix}"), _quantile(value or {}, name, unit)
+                yield (key, f"{label} {name}{suffix}"), _quantile(mapping(value), name, unit)
 
 
 def _quantile(distribution: Mapping[str, Any], name: str, unit: str) -> str:
     text, bucket = number(distribution.get(name), unit), distribution.get(f"{name}_bucket")
-    if not bucket or text == DASH:
-        return text
-    low, high = bucket
-    return f"{text} [over {low:,g}]" if high is None else f"{text} [{low:,.7g}–{high:,.7g}]"
+    match bucket if text != DASH else None:
+        case [int() | float() as low, None]:
+            return f"{text} [over {low:,.7g}]"
+        case [int() | float() as low, int() | float() as high]:
+            return f"{text} [{low:,.7g}–{high:,.7g}]"
+    return text
 
 
 def _breakdown(part: object) -> str:

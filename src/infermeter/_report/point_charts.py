@@ -22,6 +22,8 @@ def distributions(point: Point) -> Iterator[Chart]:
             for low, high, amount in zip(histogram.edges, histogram.edges[1:], histogram.counts, strict=False)
             if amount
         ]
+        if not bars:
+            continue
         marks = ((statistic, figure(source.metrics, f"{name}.{statistic}")) for statistic in ("p50", "p95", "p99"))
         guides = [Guide("x", value, f"{statistic} {number(value)}") for statistic, value in marks if value]
         guides += [guide for guide in limits([point], name, "x") if guide.value <= histogram.edges[-1]]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from infermeter._model.figures import DISTRIBUTIONS, TOTALS
-from infermeter._model.result import Point, RuleVerdict
+from infermeter._model.result import Point, RuleVerdict, SloVerdict
 from infermeter._model.telemetry import SERVER_FIGURES
 from infermeter._report import names
 from infermeter._report.table import Cell, Column, Mark, Table, facts, verdict
-from infermeter._report.wording import DASH, count, figure, number, plain, quantity, span
+from infermeter._report.wording import DASH, count, figure, mapping, number, plain, quantity, span
 
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 _MESSAGE_CHARACTERS = 300
@@ -62,6 +62,14 @@ def rule_value(rule: RuleVerdict) -> str:
     return quantity(rule.value, "share" if rule.per_request else rule.unit)
 
 
+def slo_verdict(point: Point, slo: SloVerdict) -> Mark:
+    """The values beside it are medians, which may all pass although a repeat did not."""
+    missed = sum(bool(repeat.slo and repeat.slo.met is False) for repeat in point.repeats)
+    if slo.met is False and 0 < missed < len(point.repeats):
+        return Mark(f"missed in {missed} of {len(point.repeats)}", "bad")
+    return verdict(slo.met)
+
+
 def _distributions(point: Point) -> Table:
     statistics = [name for name in _STATISTICS if names.present([point], *(f"{key}.{name}" for key in DISTRIBUTIONS))]
     rows: list[list[Cell]] = [
@@ -107,13 +115,13 @@ def _slo(point: Point) -> Table:
     rows: list[list[Cell]] = []
     if slo := point.slo:
         for rule in slo.rules:
-            value = rule_value(rule) + " of requests" * (rule.per_request and rule.value is not None)
-            rows.append([rule.rule, value, verdict(None if point.valid is False else rule.met)])
+            value = rule_value(rule) + " keep to it" * (rule.per_request and rule.value is not None)
+            rows.append([rule.rule, value, verdict(None if point.valid is False and slo.met is None else rule.met)])
         if slo.attainment is not None:
-            rows.append(["Within all per-request rules", f"{number(slo.attainment, 'share')} of requests", ""])
+            rows.append(["All per-request rules", f"{number(slo.attainment, 'share')} keep to them", ""])
             rows.append(["Goodput", quantity(slo.goodput_rps, "requests/s"), ""])
         if slo.rules and len(rows) > 1:
-            rows.append(["The SLO as a whole", "", verdict(slo.met)])
+            rows.append(["The SLO as a whole", "", slo_verdict(point, slo)])
     columns = [Column("Rule", words=True), Column("Value"), Column("Verdict", words=True)]
     return Table("SLO", columns, rows, note=WAIT_NOTE if slo and slo.rules else "")
 
@@ -148,13 +156,13 @@ def _worst_client(point: Point) -> Table:
 
 
 def _server(point: Point) -> Table:
-    roles = point.server.get("roles") or {}
+    roles = mapping(point.server.get("roles"))
     shown = {key: about for key, about in SERVER_FIGURES.items() if key != "scrapes"}
     title, note = "Inside the server", "From its telemetry, warm-up included." if point.server.get("scrapes") else ""
     if not roles:
         pairs = ((about.label, quantity(point.server.get(key), about.unit)) for key, about in shown.items())
         return facts(title, pairs, note=note)
-    sources = [*roles.values(), point.server]
+    sources = [*map(mapping, roles.values()), point.server]
     rows: list[list[Cell]] = [
         [about.label, *(quantity(source.get(key), about.unit) for source in sources)]
         for key, about in shown.items()

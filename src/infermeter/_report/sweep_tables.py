@@ -1,15 +1,14 @@
 """Several points, one to a row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from infermeter._model.result import Point, Spread
 from infermeter._model.telemetry import SERVER_FIGURES
 from infermeter._report import names
 from infermeter._report.names import Names
-from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value, spread_keys, turns_table
-from infermeter._report.table import Cell, Column, Mark, Table, verdict
-from infermeter._report.wording import DASH, number, span
+from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value, slo_verdict, spread_keys, turns_table
+from infermeter._report.table import Cell, Column, Mark, Table
+from infermeter._report.wording import DASH, mapping, number, span
 
 _SERVER_COLUMNS = {
     "peak_running": Column("Running", "peak"),
@@ -82,18 +81,18 @@ def slo_table(points: Sequence[Point]) -> Table:
     def cells(point: Point) -> list[Cell]:
         if not (slo := point.slo):
             return [DASH] * (len(rules) + 3)
-        judged = point.valid is not False
+        judged = slo.met is not None
         values: dict[str, Cell] = {
             rule.rule: Mark(f"{rule_value(rule)} ✗", "bad") if rule.met is False and judged else rule_value(rule)
             for rule in slo.rules
         }
         own = [values.get(rule, DASH) for rule in rules]
-        return [verdict(slo.met), *own, number(slo.attainment, "share"), number(slo.goodput_rps)]
+        return [slo_verdict(point, slo), *own, number(slo.attainment, "share"), number(slo.goodput_rps)]
 
     columns = [
         Column("Verdict", words=True),
-        *(Column(text, "of requests" * rule.per_request) for text, rule in rules.items()),
-        Column("Within all", "of requests"),
+        *(Column(text, "keep to it" * rule.per_request) for text, rule in rules.items()),
+        Column("Good", "requests"),
         Column("Goodput", "/s"),
     ]
     return by_point("SLO", points, columns, cells, note=f"✗ marks a broken rule. {WAIT_NOTE}")
@@ -107,15 +106,16 @@ def _intervals(
     def cells(point: Point) -> list[Cell]:
         return [span(*ends(point.spread.get(key, Spread())), names.unit(key)) for key in keys]
 
-    return by_point(title, points, list(map(names.column, keys)), cells, brief=brief)
+    ranged = [point for point in points if point.spread]
+    return by_point(title, ranged, list(map(names.column, keys)), cells, brief=brief, named=Names(points))
 
 
 def _server(points: Sequence[Point]) -> Iterator[Table]:
-    roles = dict.fromkeys(role for point in points for role in point.server.get("roles") or {})
+    roles = dict.fromkeys(role for point in points for role in mapping(point.server.get("roles")))
     for role in [*roles, None]:
 
         def cells(point: Point, role: str | None = role) -> list[Cell]:
-            figures: dict[str, Any] = (point.server.get("roles") or {}).get(role, {}) if role else point.server
+            figures = mapping(mapping(point.server.get("roles")).get(role)) if role else point.server
             return [number(figures.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
 
         title = "Inside the server" + (f": {role}" if role else "")

@@ -19,12 +19,16 @@ def numeric(value: object) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
+def mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
 def figure(metrics: Mapping[str, Any], key: str) -> float | None:
     """A figure by its dotted key."""
     name, _, statistic = key.partition(".")
     value = metrics.get(name)
     if statistic:
-        value = value.get(statistic) if isinstance(value, dict) else None
+        value = mapping(value).get(statistic)
     return numeric(value)
 
 
