@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from itertools import product
 from pathlib import PurePath
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
@@ -12,14 +12,20 @@ from msgspec import Struct, structs
 from infermeter._model import secrets
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import parse_length_levels, parse_lengths
-from infermeter._model.units import MAX_LEVELS, parse_count, parse_number, parse_seconds
+from infermeter._model.tensors import TensorFlags, TensorSpec, parse_tensors
+from infermeter._model.units import MAX_LEVELS, parse_count, parse_levels, parse_number, parse_seconds
 
 DEFAULT_INPUT_TOKENS = 256
+DEFAULT_SPEECH_WORDS = 24
 DEFAULT_OUTPUT_TOKENS = 128
+TEXT_APIS = ("chat", "completions", "responses", "messages")
+_TEXTLESS_APIS = ("transcription", "kserve", "kserve-grpc")
 MAX_TURNS = 10_000
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _DATASET_FORMATS = ("jsonl", "json", "csv", "text", "parquet")
 _COLUMN_ROLES = {"dataset": ("prompt", "system", "reply", "output"), "trace": ("time", "input", "output", "blocks")}
+_SWEPT = ("api", "input_tokens", "output_tokens", "prefix_tokens", "batch_size", "tensors")
+_NOT_IN_COHORT = ("cohort", "like", "pool", "trace", "time_unit", "block_tokens", *TensorFlags.__annotations__)
 _FILE_OPTIONS = {
     "dataset_format": ("dataset",),
     "no_shuffle": ("dataset",),
@@ -34,7 +40,7 @@ _SET_BY_FILE = {
 }
 
 
-class WorkloadFlags(TypedDict, total=False):
+class WorkloadFlags(TensorFlags, total=False):
     input_tokens: str | int
     """Prompt length, chat template included (default 256): 512, 100..900, normal:MEAN:STD, lognormal:MEAN:STD,
     exponential:MEAN or 128@9+8000@1. A list 128,512 or a range 128:1024:x2 sweeps."""
@@ -74,7 +80,11 @@ class WorkloadFlags(TypedDict, total=False):
     image: list[str]
     """Add an image to each prompt: a file, or a size such as 1024x768 for a new one each time. Repeatable."""
     audio: list[str]
-    """Add sound to each prompt: a WAV or MP3 file, or a time such as 5s for a new clip each time. Repeatable."""
+    """Add sound to each prompt: a WAV or MP3 file, or a time such as 5s for a new clip each time. Repeatable.
+    With --api transcription, the clips to send in rotation; a folder too."""
+    batch_size: str | int
+    """Inputs per request: texts to embed, documents to rerank, or samples for a tensor model (default 1).
+    A list 1,8,32 sweeps."""
     cohort: list[str]
     """One part of a mix, reported apart: 'chat weight=3 input-tokens=200 turns=4'. It takes weight, model,
     extra-body and the workload flags. Repeatable."""
@@ -87,6 +97,7 @@ class WorkloadFlags(TypedDict, total=False):
 class WorkloadSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A length of None is the file's own, or else the default."""
 
+    api: str = "chat"
     input_tokens: str | None = None
     output_tokens: str | None = None
     tokenizer: str | None = None
@@ -107,11 +118,14 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     context_tokens: int | None = None
     images: tuple[str, ...] = ()
     audio: tuple[str, ...] = ()
+    batch_size: int | None = None
+    tensors: TensorSpec | None = None
     cohorts: tuple["Cohort", ...] = ()
 
     @property
     def input_lengths(self) -> str:
-        return self.input_tokens or str(DEFAULT_INPUT_TOKENS + self.prefix_tokens)
+        default = DEFAULT_SPEECH_WORDS if self.api == "speech" else DEFAULT_INPUT_TOKENS
+        return self.input_tokens or str(default + self.prefix_tokens)
 
     @property
     def output_lengths(self) -> str:
@@ -120,14 +134,17 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def label(self) -> dict[str, Any]:
         """The few asked-for values that tell this workload from others in a sweep or a comparison."""
         file = self.dataset or self.trace
+        own_lengths = file or self.cohorts or self.tensors
         label = {
+            **(self.tensors.label() if self.tensors else {}),
             "mix": ",".join(f"{cohort.name}@{cohort.weight:g}" for cohort in self.cohorts),
             "trace" if self.trace else "dataset": file and PurePath(file).name,
-            "input_tokens": self.input_tokens if file or self.cohorts else self.input_lengths,
-            "output_tokens": self.output_tokens if file or self.cohorts else self.output_lengths,
+            "input_tokens": self.input_tokens if own_lengths or self.api in _TEXTLESS_APIS else self.input_lengths,
+            "output_tokens": self.output_tokens if own_lengths or self.api not in TEXT_APIS else self.output_lengths,
             "prefix_tokens": f"{self.prefix_share * 100:g}%" if self.prefix_share else self.prefix_tokens,
             "prefixes": self.prefixes > 1 and self.prefixes,
             "turns": self.turns,
+            "batch_size": self.batch_size,
             "images": ",".join(PurePath(name).name for name in self.images),
             "audio": ",".join(PurePath(name).name for name in self.audio),
         }
@@ -146,16 +163,20 @@ class Cohort(Struct, frozen=True, kw_only=True, omit_defaults=True):
     body: dict[str, Any] = {}
 
 
-def parse_workloads(flags: WorkloadFlags) -> list[WorkloadSpec]:
-    """One spec per combination of the listed lengths."""
-    given: dict[str, Any] = {key: value for key, value in flags.items() if key in WorkloadFlags.__annotations__}
+def parse_workloads(flags: Mapping[str, Any], api: str | None = None) -> list[WorkloadSpec]:
+    """One spec per combination of the listed lengths, batch sizes and shapes. `api` defaults to the flag."""
+    given = {key: value for key, value in flags.items() if key in WorkloadFlags.__annotations__}
+    given["api"] = api or str(flags.get("api", "chat")).lower()
     if "pool" in given and "like" not in given:
         raise InputError("--pool has no effect without --like.")
-    swept = {
+    swept: dict[str, list[Any]] = {
         key: _prefix_levels(given[key]) if key == "prefix_tokens" else parse_length_levels(given[key], _flag(key))
         for key in ("input_tokens", "output_tokens", "prefix_tokens")
         if key in given
     }
+    if "batch_size" in given:
+        swept["batch_size"] = parse_levels(given["batch_size"], "--batch-size")
+    swept["tensors"] = parse_tensors(given)
     specs: list[WorkloadSpec] = []
     for levels in product(*swept.values()):
         if len(specs) == MAX_LEVELS:
@@ -184,7 +205,7 @@ def _parse_mix(flags: dict[str, Any]) -> WorkloadSpec:
     names = [cohort.name for cohort in cohorts]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"Two cohorts are named {twice!r}. Rename one.")
-    shown = {key: flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens") if key in flags}
+    shown = {key: flags[key] for key in _SWEPT if key in flags}
     return structs.replace(_parse_spec(shown), cohorts=cohorts)
 
 
@@ -199,7 +220,7 @@ def _parse_cohort(text: str, common: Mapping[str, Any]) -> Cohort:
     if name == "default":
         raise InputError("--cohort default is the name of the whole mix. Choose another.")
     keys = ["weight", "model", "extra_body", *WorkloadFlags.__annotations__]
-    keys = [key for key in keys if key not in ("cohort", "like", "pool", "trace", "time_unit", "block_tokens")]
+    keys = [key for key in keys if key not in _NOT_IN_COHORT]
     own: dict[str, Any] = {}
     for setting in settings:
         spelt, _, value = setting.partition("=")
@@ -218,7 +239,7 @@ def _parse_cohort(text: str, common: Mapping[str, Any]) -> Cohort:
     idle = (*_SET_BY_FILE["dataset"], "prefixes") if "dataset" in own else ()
     try:
         weight, model = parse_number(own.pop("weight", 1), "weight"), own.pop("model", None)
-        specs = parse_workloads({key: value for key, value in common.items() if key not in idle} | own)  # type: ignore[arg-type]
+        specs = parse_workloads({key: value for key, value in common.items() if key not in idle} | own)
     except InputError as error:
         raise InputError(f"--cohort {name}: {error}") from None
     if len(specs) > 1:
@@ -232,7 +253,7 @@ def _parse_spec(flags: dict[str, Any]) -> WorkloadSpec:
     is_share = prefix.endswith("%")
     counts: dict[str, Any] = {
         key: parse_count(flags[key], _flag(key))
-        for key in ("prefixes", "turns", "block_tokens", "context_tokens")
+        for key in ("prefixes", "turns", "block_tokens", "context_tokens", "batch_size")
         if key in flags
     }
     texts: dict[str, Any] = {
@@ -243,6 +264,8 @@ def _parse_spec(flags: dict[str, Any]) -> WorkloadSpec:
     if empty := next((key for key, text in texts.items() if not text.strip()), None):
         raise InputError(f"{_flag(empty)} is empty. Give a value, or leave the flag out.")
     spec = WorkloadSpec(
+        api=flags["api"],
+        tensors=flags["tensors"],
         prefix_tokens=0 if is_share else parse_count(prefix, "--prefix-tokens", zero=True),
         prefix_share=parse_number(prefix[:-1], "--prefix-tokens", zero=True) / 100 if is_share else 0.0,
         think_s=_parse_times(flags, "think_time", zero=True),

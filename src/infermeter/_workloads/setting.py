@@ -3,8 +3,6 @@
 from msgspec import Struct
 
 from infermeter._model.workload import WorkloadSpec
-from infermeter._workloads.calibration import Calibration
-from infermeter._workloads.tokenizer import Vocabulary
 from infermeter._workloads.words import Piece, Writer
 
 
@@ -14,7 +12,6 @@ class Setting(Struct, frozen=True, kw_only=True):
     writer: Writer | None  # None where only lengths are wanted
     overhead: int  # tokens that the server adds to a prompt
     exact: bool  # the server's count should equal the length asked for
-    context: int | None = None
     warmups: int = 0  # requests sent first, which bring shared prefixes into the cache
 
     def text(self, pieces: list[Piece]) -> str:
@@ -23,20 +20,6 @@ class Setting(Struct, frozen=True, kw_only=True):
     def room(self, tokens: int) -> int:
         """The tokens of a prompt that are ours to write; never none."""
         return max(1, tokens - self.overhead)
-
-
-def make_setting(
-    spec: WorkloadSpec, api: str, vocabulary: Vocabulary, calibration: Calibration, seed: int, *, text: bool
-) -> Setting:
-    counted = calibration.overhead is not None
-    overhead = vocabulary.special_tokens if calibration.overhead is None else calibration.overhead
-    return Setting(
-        spec=spec,
-        seed=seed,
-        writer=calibration.writer(vocabulary) if text else None,
-        overhead=overhead if text else 0,
-        exact=counted or (vocabulary.verified and api == "completions"),
-    )
 
 
 def cut(piece: Piece, grain: int) -> list[Piece]:

@@ -16,9 +16,9 @@ _TRACKED = 2048  # conversations; by then a prefix of varying length has been se
 class Synthetic:
     offsets_s = None
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, context: int | None = None) -> None:
         spec, seed = setting.spec, setting.seed
-        self._setting, self._turns = setting, spec.turns or 1
+        self._setting, self._context, self._turns = setting, context, spec.turns or 1
         self._inputs = parse_lengths(spec.input_lengths, "--input-tokens")
         self._outputs = parse_lengths(spec.output_lengths, "--output-tokens")
         self._input_draws, self._output_draws = Draws(seed, "input"), Draws(seed, "output")
@@ -64,10 +64,10 @@ class Synthetic:
         setting, spec = self._setting, self._setting.spec
         tokens = self._input_draws.length(self._inputs, index)
         output = self._output_draws.length(self._outputs, index)
-        if setting.context and not self._outputs.fixed:
-            output = max(1, min(output, setting.context - min(tokens, setting.context // 2)))
-        if setting.context and not self._inputs.fixed:
-            tokens = min(tokens, setting.context - output)
+        if self._context and not self._outputs.fixed:
+            output = max(1, min(output, self._context - min(tokens, self._context // 2)))
+        if self._context and not self._inputs.fixed:
+            tokens = min(tokens, self._context - output)
         prefix, room = spec.prefix_tokens, setting.room(tokens)
         if spec.prefix_share:
             prefix = max(0, round((spec.prefix_share * tokens - setting.overhead) / _CACHE_BLOCK)) * _CACHE_BLOCK
@@ -75,7 +75,9 @@ class Synthetic:
         return prefix, room - prefix, output
 
     def _prefix_number(self, conversation: int) -> int:
-        return (conversation if conversation >= 0 else -1 - conversation) % self._setting.spec.prefixes
+        """Each round uses every prefix once, from a new start, so that none keeps in step with a server's turn."""
+        rounds, place = divmod(conversation if conversation >= 0 else -1 - conversation, self._setting.spec.prefixes)
+        return (place + (rounds and derive(self._first_prefix, str(rounds)))) % self._setting.spec.prefixes
 
     def _shared(self, conversation: int, prefix: int) -> int:
         if 0 <= conversation < _TRACKED:

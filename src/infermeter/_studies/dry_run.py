@@ -1,0 +1,194 @@
+"""`--dry-run`: what a job would send. It reads the workload's files and contacts no server."""
+
+import bisect
+import json
+import random
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from infermeter._load.schedule import arrival_offsets, planned_requests
+from infermeter._model import secrets
+from infermeter._model.errors import InputError
+from infermeter._model.escaping import printable
+from infermeter._model.note import Note
+from infermeter._model.request import Request, Workload
+from infermeter._model.spec import Spec
+from infermeter._model.target import Target
+from infermeter._model.workload import TEXT_APIS
+from infermeter._protocols.api import JSON, Call
+from infermeter._protocols.apis import APIS
+from infermeter._workloads.source import Calibration, open_source
+
+_SAMPLED_REQUESTS = 20_000  # over all points
+_UNPLANNED_REQUESTS = 1000
+_SHOWN_CHARACTERS = 200
+_SHOWN_ITEMS = 8
+_SHOWN_TIMES = 8
+
+
+def dry_run(target: Target, specs: Sequence[Spec]) -> dict[str, Any]:
+    if target.api.startswith("kserve"):
+        raise InputError("--dry-run cannot show tensors, since only the server knows a model's inputs.")
+    key = msgspec.json.encode
+    sources = {
+        key(spec): open_source(spec, target.api) for spec in {key(s.workload): s.workload for s in specs}.values()
+    }
+    points, started = [], Counter[bytes]()
+    for spec in specs:
+        extent = spec.extent.settled(spec.load)
+        warmups = extent.warmup_requests or (2**31 if extent.warmup_s else 0)
+        workload = sources[key(spec.workload)].workload(spec.salt, Calibration(), text=False, warmups=warmups)
+        points.append(_point(spec, workload, max(100, _SAMPLED_REQUESTS // len(specs)), target.api in TEXT_APIS))
+        started[key(spec.workload)] += points[-1]["conversations"] or 0
+    notes: list[Note | None] = [note for source in sources.values() for note in source.warnings]
+    notes += [source.reuse_warning(started[own]) for own, source in sources.items()]
+    first = sources[key(specs[0].workload)].workload(specs[0].salt, Calibration()).request(0)
+    return {
+        "dry_run": True,
+        "url": target.public()["url"],
+        "seed": specs[0].seed,
+        "workloads": [source.describe() for source in sources.values()],
+        "points": points,
+        "sample_body": _sample_body(target, first),
+        "warnings": msgspec.to_builtins(list(dict.fromkeys(filter(None, notes)))),
+    }
+
+
+def _point(spec: Spec, workload: Workload, sample_size: int, has_output: bool) -> dict[str, Any]:
+    extent = spec.extent.settled(spec.load)
+    planned = planned_requests(spec.load, spec.extent, workload) or extent.requests
+    limit = planned or _UNPLANNED_REQUESTS
+    conversations = _conversations(workload, limit)
+    numbers = random.Random(0).sample(
+        range(conversations), min(conversations, max(1, sample_size * conversations // limit))
+    )
+    requests = [
+        workload.request(number, [""] * turn)
+        for number in numbers
+        for turn in range(
+            min(workload.requests_before(number + 1), limit, workload.requests_before(number) + sample_size)
+            - workload.requests_before(number)
+        )
+    ]
+    inputs = [request.input_tokens or 0 for request in requests]
+    cohorts = Counter(request.cohort for request in requests)
+    return {
+        "load": msgspec.to_builtins(spec.load),
+        "name": str(spec.load),
+        "workload": spec.workload.label(),
+        "extent": msgspec.to_builtins(extent),
+        "requests": planned,
+        "conversations": planned and conversations,
+        "sampled_requests": len(requests),
+        "input_tokens": _figures(inputs, planned),
+        "output_tokens": _figures([request.output_tokens or 0 for request in requests], planned)
+        if has_output
+        else None,
+        "intended_cached_share": sum(request.shared_tokens for request in requests) / (sum(inputs) or 1),
+        "cohorts": {name: count / len(requests) for name, count in cohorts.items()} if spec.workload.cohorts else {},
+        "schedule": _schedule(spec, workload, planned or 0, conversations),
+    }
+
+
+def _conversations(workload: Workload, requests: int) -> int:
+    return bisect.bisect_left(range(min(requests, 2**62)), requests, key=workload.requests_before)
+
+
+def _figures(values: list[int], planned: int | None) -> dict[str, float | None] | None:
+    if not any(values):
+        return None
+    figures = dict(zip(("min", "p50", "p95", "max"), np.percentile(values, [0, 50, 95, 100]).tolist(), strict=True))
+    mean = sum(values) / len(values)
+    return {"mean": mean, **figures, "total": planned and round(mean * planned)}
+
+
+def _schedule(spec: Spec, workload: Workload, planned: int, conversations: int) -> dict[str, Any] | None:
+    """When conversations start, in seconds; None in a closed loop, where the server sets the pace."""
+    if spec.load.shape not in ("rate", "trace"):
+        return None
+    trace, offset = workload.offsets_s, arrival_offsets(spec.load, planned, spec.salt)
+    numbers = [*range(min(conversations, _SHOWN_TIMES)), conversations - 1]
+    *first, last = (
+        trace[n] / (spec.load.level or 1) if trace else offset(workload.requests_before(n)) for n in numbers
+    )
+    return {"first_s": [round(moment, 6) for moment in first], "last_s": round(last, 6)}
+
+
+def _sample_body(target: Target, request: Request) -> Any:
+    encoded = APIS[target.api].encode(Call(target, request, request.model or next(iter(target.models), "MODEL")))
+    if encoded.content_type != JSON:
+        return f"{len(encoded.body):,} bytes of {encoded.content_type.partition(';')[0]}"
+    return _shortened(secrets.public_json(json.loads(encoded.body)))
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, list):
+        rest = [f"... ({len(value):,} items)"] if len(value) > _SHOWN_ITEMS else []
+        return [*map(_shortened, value[:_SHOWN_ITEMS]), *rest]
+    if isinstance(value, str) and len(value := secrets.scrub(value)) > _SHOWN_CHARACTERS:
+        return f"{value[:_SHOWN_CHARACTERS]}... ({len(value):,} characters)"
+    return value
+
+
+def dry_run_text(plan: dict[str, Any]) -> str:
+    lines = [f"Dry run with seed {plan['seed']}: nothing is sent to {plan['url']}"]
+    for described in plan["workloads"]:
+        for own in [cohort["workload"] for cohort in described.get("cohorts", ())] or [described]:
+            lines += _file_lines(own)
+    for point in plan["points"]:
+        lines += ["", f"{point['name']}: {_pairs(point['workload'])}", *_point_lines(point)]
+    wrapped = [part for line in lines for part in _wrapped(line)]
+    body = json.dumps(plan["sample_body"], indent=2, ensure_ascii=False).split("\n")
+    wrapped += ["", "The first body, before the probe fits its fields and length to the server:", *map(printable, body)]
+    wrapped += [part for note in plan["warnings"] for part in ("", *_wrapped(f"Warning: {note['message']}"))]
+    return "\n".join(wrapped)
+
+
+def _wrapped(line: str) -> list[str]:
+    indent = " " * (12 if line.startswith(" ") else 2)
+    return textwrap.wrap(printable(line), 80, subsequent_indent=indent, break_on_hyphens=False) or [""]
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    shown = {key: str(value) if len(str(value)) <= 60 else f"{str(value)[:40]}..." for key, value in values.items()}
+    return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in shown.items())
+
+
+def _file_lines(described: dict[str, Any]) -> list[str]:
+    if "rows" not in described:
+        return []
+    keys = ("format", "time_unit", "block_tokens", "history", "lengths_from")
+    return [
+        "",
+        f"{described.get('trace') or described['dataset']}: {described['rows_used']:,} of {described['rows']:,} rows",
+        f"  read as   {_pairs({key: described[key] for key in keys if described.get(key)})}",
+        *([f"  columns   {_pairs(described['columns'])}"] if described["columns"] else []),
+    ]
+
+
+def _point_lines(point: dict[str, Any]) -> list[str]:
+    extent, requests = point["extent"], point["requests"]
+    amount = [f"{requests:,}"] if requests else []
+    if point["conversations"] != requests:
+        amount.append(f"in {point['conversations']:,} conversations")
+    if "duration_s" in extent:
+        amount.append(f"within {extent['duration_s']:g} s" if requests else f"for {extent['duration_s']:g} s")
+    warmup = f"{extent['warmup_s']:g} s" if extent.get("warmup_s") else extent.get("warmup_requests")
+    rows = {"requests": " ".join(amount) + (f", after a warm-up of {warmup}" if warmup else "")}
+    for side in ("input", "output"):
+        if figures := point[f"{side}_tokens"]:
+            rows[side] = ", ".join(f"{key} {value:,.0f}" for key, value in figures.items() if value is not None)
+    rows["sharing"] = f"{point['intended_cached_share']:.1%} of the input tokens are meant to hit the prefix cache"
+    if point["cohorts"]:
+        rows["cohorts"] = ", ".join(f"{name} {share:.0%}" for name, share in point["cohorts"].items())
+    if schedule := point["schedule"]:
+        first = ", ".join(f"{moment:.3f}" for moment in schedule["first_s"])
+        rows["schedule"] = f"at {first} s; the last at {schedule['last_s']:,.3f} s"
+    return [f"  {name:<10}{text}" for name, text in rows.items()]

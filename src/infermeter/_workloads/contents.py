@@ -1,0 +1,161 @@
+"""Where a workload's text comes from (made up, a dataset or a trace), and what of it the model's context can hold."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec import Struct, structs
+
+from infermeter._model.errors import InputError
+from infermeter._model.lengths import parse_lengths
+from infermeter._model.note import Note
+from infermeter._model.request import Workload
+from infermeter._model.workload import TEXT_APIS, WorkloadSpec
+from infermeter._workloads.dataset import Dataset, Library, fitting, read_library
+from infermeter._workloads.hub import local_path
+from infermeter._workloads.setting import Setting
+from infermeter._workloads.synthetic import Synthetic
+from infermeter._workloads.trace import Recording, Trace, read_trace
+
+T = TypeVar("T")
+_RARE = 0.001  # a share of drawn lengths that is not worth a warning
+_in_use: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+
+class Content(Protocol):
+    @property
+    def facts(self) -> dict[str, Any]: ...
+
+    def warnings(self, overhead: int) -> list[Note]: ...
+
+    def within(self, context: int) -> "Content": ...
+
+    def workload(self, setting: Setting) -> Workload: ...
+
+
+def open_content(spec: WorkloadSpec) -> Content:
+    if spec.trace:
+        path = local_path(spec.trace, "--trace")
+        return _Traced(spec, _read_once(read_trace, path, spec.time_unit, spec.block_tokens, spec.columns))
+    if spec.dataset:
+        path = local_path(spec.dataset, "--dataset")
+        return _Listed(
+            spec, _read_once(read_library, path, spec.dataset_format, spec.columns, spec.turns, spec.tokenizer)
+        )
+    return _MadeUp(spec)
+
+
+def _read_once(read: Callable[..., T], path: Path, *options: object) -> T:
+    """The points of a sweep share what was read, for as long as one of them holds it."""
+    changed = None
+    with suppress(OSError):
+        changed = path.stat().st_mtime_ns
+    key = repr((read.__name__, path.absolute(), changed, options))
+    content: T = _in_use.get(key) or _in_use.setdefault(key, read(path, *options))
+    return content
+
+
+class _MadeUp(Struct, frozen=True):
+    spec: WorkloadSpec
+    context: int | None = None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"history": "live"} if (self.spec.turns or 1) > 1 else {}
+
+    def warnings(self, overhead: int) -> list[Note]:
+        inputs, notes = parse_lengths(self.spec.input_lengths, "--input-tokens"), []
+        if inputs.at(0.05) <= overhead:
+            message = (
+                f"The template and special tokens alone are {overhead} tokens, and a prompt is never empty, so "
+                f"shorter prompts are sent as {overhead + 1}. Raise --input-tokens, or use --api completions."
+            )
+            notes.append(Note("input_below_template", message))
+        longest = (inputs.at(1 - _RARE) + _reply_tokens(self.spec, 1 - _RARE)) * (self.spec.turns or 1)
+        longest -= self.spec.prefix_tokens * ((self.spec.turns or 1) - 1)
+        if self.context and longest > self.context:
+            message = (
+                f"Prompt and reply reach {longest:,} tokens, but the model's context is {self.context:,}. A length "
+                "drawn from a distribution is cut to fit; a fixed one or a long history is sent and may fail."
+            )
+            notes.append(Note("over_context", message))
+        return notes
+
+    def within(self, context: int) -> Content:
+        if (shortest := parse_lengths(self.spec.input_lengths, "--input-tokens").at(0.05)) > context:
+            raise InputError(
+                f"Prompts of {shortest:,} tokens do not fit the model's context of {context:,}. Lower --input-tokens, "
+                "or give the true limit with --context-tokens."
+            )
+        return structs.replace(self, context=context)
+
+    def workload(self, setting: Setting) -> Workload:
+        return Synthetic(setting, self.context)
+
+
+class _Listed(Struct, frozen=True):
+    spec: WorkloadSpec
+    library: Library
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.library.facts | {"rows_used": len(self.library.scripts)}
+
+    def warnings(self, overhead: int) -> list[Note]:
+        return self.library.warnings
+
+    def within(self, context: int) -> Content:
+        usual = _reply_tokens(self.spec, 0.5)
+        recorded = self.spec.api in TEXT_APIS and not self.spec.output_tokens
+        fitted = [fitting(script, context, None if recorded else usual, usual) for script in self.library.scripts]
+        over = sum(own is not script for own, script in zip(fitted, self.library.scripts, strict=True))
+        library = structs.replace(self.library, scripts=[script for script in fitted if script])
+        return _Listed(self.spec, _noted(library, self.spec, over, len(library.scripts), context)) if over else self
+
+    def workload(self, setting: Setting) -> Workload:
+        return Dataset(setting, self.library.scripts)
+
+
+class _Traced(Struct, frozen=True):
+    spec: WorkloadSpec
+    recording: Recording
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        times = self.recording.times_s
+        return self.recording.facts | {"rows_used": len(times), "span_s": round(float(times[-1] - times[0]), 6)}
+
+    def warnings(self, overhead: int) -> list[Note]:
+        return self.recording.warnings
+
+    def within(self, context: int) -> Content:
+        recording = self.recording
+        recorded = self.spec.api in TEXT_APIS and not self.spec.output_tokens and recording.outputs[0]
+        fits = recording.inputs + (recording.outputs if recorded else _reply_tokens(self.spec, 0.5)) <= context
+        over, kept = int((~fits).sum()), int(fits.sum())
+        return _Traced(self.spec, _noted(recording.keeping(fits), self.spec, over, kept, context)) if over else self
+
+    def workload(self, setting: Setting) -> Workload:
+        return Trace(setting, self.recording)
+
+
+def _reply_tokens(spec: WorkloadSpec, quantile: float) -> int:
+    return parse_lengths(spec.output_lengths, "--output-tokens").at(quantile) if spec.api in TEXT_APIS else 0
+
+
+Rows = TypeVar("Rows", Library, Recording)
+
+
+def _noted(rows: Rows, spec: WorkloadSpec, over: int, kept: int, context: int) -> Rows:
+    name = spec.trace or spec.dataset
+    advice = "Serve a longer context, shorten the replies with --output-tokens, or set the limit with --context-tokens."
+    if not kept:
+        raise InputError(f"No row of {name} fits the model's context of {context:,} tokens with its reply. {advice}")
+    message = (
+        f"{over:,} of {rows.facts['rows']:,} rows of {name} exceed the model's context of {context:,} tokens and are "
+        f"left out{', from the turn that does' if spec.turns else ''}, so the load is lighter than the file's. {advice}"
+    )
+    warnings = [*rows.warnings, Note("rows_over_context", message)]
+    return structs.replace(rows, facts=rows.facts | {"rows_over_context": over}, warnings=warnings)

@@ -1,0 +1,204 @@
+"""Reads prompts and conversations into one form: OpenAI-style messages."""
+
+import json
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from infermeter._io.table import open_table
+from infermeter._io.text import open_text
+from infermeter._model.errors import InputError
+from infermeter._model.lengths import MAX_TOKENS
+from infermeter._workloads.rows import (
+    Place,
+    Row,
+    detect_format,
+    embedded,
+    find_key,
+    json_rows,
+    listing,
+    parquet_rows,
+    where,
+)
+
+Message = dict[str, Any]
+MAX_ROWS = 2_000_000
+_CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
+_COLUMNS = {
+    "prompt": (
+        *_CONVERSATIONS,
+        *("prompt", "prompts", "text_input", "instruction", "question", "query", "problem", "input", "inputs", "text"),
+    ),
+    "system": ("system", "system_prompt", "instructions"),
+    "reply": ("completion", "response", "answer", "output"),
+    "output": (
+        *("output_tokens", "output_length", "output_len"),
+        *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
+    ),
+}
+_BODIES = ("body", "params")  # of OpenAI's and Anthropic's batch files
+_NOT_PASSED = ("model", "stream", "stream_options", *_COLUMNS["output"])
+_PASSED = (
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "stop"),
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
+    **dict.fromkeys(("human", "prompter", "observation"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+}
+
+
+class Entry(Struct, frozen=True, gc=False):
+    place: Place
+    messages: list[Message]
+    output_tokens: int | None
+    body: dict[str, Any]
+    first_exchange: bool  # ShareGPT is by custom measured on its opening question
+
+
+class DatasetFile(Struct, frozen=True):
+    format: str
+    columns: dict[str, str]  # role -> the file's name for it
+    entries: list[Entry]
+
+
+class _RowError(Exception):
+    pass
+
+
+def read_dataset(path: Path, asked_format: str | None, asked_columns: dict[str, str]) -> DatasetFile:
+    names = tuple((role, (asked_columns[role],) if role in asked_columns else own) for role, own in _COLUMNS.items())
+    prompts = (*dict(names)["prompt"], *_BODIES)
+    kind = (asked_format or detect_format(path, prompts)).replace("jsonl", "json")
+    entries: list[Entry] = []
+    used: dict[str, str] = {}
+    for place, row in _rows(path, kind, prompts, [name for _, own in names for name in own]):
+        try:
+            entries.append(_entry(place, _encodable(row), names, used))
+        except _RowError as error:
+            raise InputError(f"{where(path, place)}: {error}") from None
+        if len(entries) > MAX_ROWS:
+            raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a part.")
+    if not entries:
+        raise InputError(f"{path} is empty: it has no rows. Expected one of {listing(prompts)} in each.")
+    if missing := next((role for role in asked_columns if role not in used), None):
+        raise InputError(f"{path} has no column {asked_columns[missing]!r}. Check --column {missing}=.")
+    return DatasetFile(kind, used, entries)
+
+
+def _rows(path: Path, kind: str, prompts: Collection[str], columns: list[str]) -> Iterator[Row]:
+    if kind == "json":
+        yield from json_rows(path, prompts)
+    elif kind == "parquet":
+        yield from parquet_rows(path, [*columns, *_BODIES, *_PASSED, "context"])
+    elif kind == "text":
+        with open_text(path) as file:
+            yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+    else:
+        with open_table(path, [*prompts, *columns]) as table:
+            table.column(*prompts)  # refuses two of one name
+            numbers = [table.column(*_COLUMNS["output"]), *map(table.column, _PASSED[_PASSED.index("temperature") :])]
+            for row in table:
+                cells: list[Any] = list(row[1])
+                for column in numbers:
+                    if column is not None and cells[column].strip():
+                        number = table.number(row, column, whole=column == numbers[0])
+                        cells[column] = int(number) if number.is_integer() else number
+                yield row[0], dict(zip(table.header, cells, strict=False))
+
+
+def _encodable(row: Any) -> Any:
+    """Scraped text holds halves of characters, which no request can carry."""
+    try:
+        msgspec.json.encode(row)
+    except UnicodeEncodeError:
+        return json.loads(json.dumps(row, ensure_ascii=False).encode(errors="replace"))
+    except RecursionError:
+        raise _RowError("the row is nested too deeply.") from None
+    return row
+
+
+@lru_cache(maxsize=64)
+def _keys(found: tuple[str, ...], names: tuple[tuple[str, tuple[str, ...]], ...]) -> dict[str, str]:
+    keys = {role: key for role, own in names if (key := find_key(found, own))}
+    if find_key([keys.get("prompt", "")], ["instruction"]) and (context := find_key(found, ("input", "context"))):
+        keys["context"] = context  # Alpaca and Dolly split a prompt in two
+    return {role: key for role, key in keys.items() if role == "prompt" or key != keys.get("prompt")}
+
+
+def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...], used: dict[str, str]) -> Entry:
+    if isinstance(row, str | list):
+        return Entry(place, _messages(row), None, {}, False)
+    if not isinstance(row, dict):
+        raise _RowError(f"found {str(row)[:40]!r}, but expected a prompt or an object that holds one.")
+    batch = next((body for key in _BODIES if isinstance(body := embedded(row.get(key)), dict)), None)
+    row = batch if batch and "prompt" not in _keys(tuple(row), names) else row
+    keys = _keys(tuple(row), names)
+    if "prompt" not in keys:
+        hint = "Give a trace with --trace." if find_key(row, ["timestamp"]) else "Name it with --column prompt=NAME."
+        raise _RowError(f"no prompt. Found the keys {listing(row)}; expected one of {listing(names[0][1])}. {hint}")
+    used.update(keys)
+    given = {role: row[key] for role, key in keys.items() if row[key] not in (None, "")}
+    prompt = given.get("prompt", "")
+    if prompt and keys["prompt"].lower() in _CONVERSATIONS and not isinstance(prompt := embedded(prompt), list):
+        raise _RowError(f"{keys['prompt']!r} holds {str(prompt)[:40]!r}, but expected a JSON list of messages.")
+    if isinstance(prompt, str) and "context" in given:
+        prompt = f"{prompt}\n\n{given['context']}"
+    messages = _messages(prompt)
+    if isinstance(given.get("system"), str | list) and not any(m["role"] == "system" for m in messages):
+        messages.insert(0, {"role": "system", "content": given["system"]})
+    if isinstance(given.get("reply"), str):
+        messages.append({"role": "assistant", "content": given["reply"]})
+    if batch and row is batch:
+        body = {key: value for key, value in row.items() if key not in (*_NOT_PASSED, *keys.values())}
+    else:
+        body = {key: embedded(row[key]) for key in _PASSED if key in row and row[key] not in (None, "")}
+    is_sharegpt = isinstance(prompt, list) and any(isinstance(item, str) or "from" in item for item in prompt)
+    return Entry(place, messages, _length(given.get("output"), keys.get("output")), body, is_sharegpt)
+
+
+def _length(value: Any, key: str | None) -> int | None:
+    if value is None:
+        return None
+    number = embedded(value)
+    if type(number) not in (int, float) or not 0 <= number <= MAX_TOKENS or number % 1:
+        raise _RowError(f"{key!r} is {str(value)[:40]!r}, but expected a count of tokens up to {MAX_TOKENS:,}.")
+    return int(number)
+
+
+def _messages(prompt: Any) -> list[Message]:
+    if not isinstance(prompt, str | list):
+        raise _RowError(f"the prompt is {str(prompt)[:40]!r}, but expected text or a list of messages.")
+    return [_message(item, number) for number, item in enumerate([prompt] if isinstance(prompt, str) else prompt, 1)]
+
+
+def _message(item: Any, number: int) -> Message:
+    if isinstance(item, str):
+        return {"role": "user", "content": item}
+    if not isinstance(item, dict):
+        raise _RowError(f"message {number} is {str(item)[:40]!r}, but expected an object with 'role' and 'content'.")
+    speaker, content = item.get("role") or item.get("from"), item.get("content", item.get("value"))
+    extras = {key: item[key] for key in _MESSAGE_KEYS if item.get(key) is not None}
+    if speaker is None or not (isinstance(content, str | list) or (content is None and extras)):
+        raise _RowError(
+            f"message {number} has the keys {listing(item)}; expected 'role' and 'content', or 'from' and 'value', "
+            "holding text."
+        )
+    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
+        raise _RowError(f"message {number} has the role {str(speaker)[:40]!r}; expected one of {listing(_ROLES)}.")
+    if isinstance(content, list):
+        content = [part if isinstance(part, dict) else {"type": "text", "text": str(part)} for part in content]
+    return {"role": role, "content": content, **extras}
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    if isinstance(content, list):
+        return "".join(str(part.get("text") or "") for part in content)
+    return content or ""
