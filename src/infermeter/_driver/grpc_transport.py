@@ -186,9 +186,7 @@ class GrpcTransport:
 
     def _run(self, timeout_s: float) -> None:
         """Until a request lands or the time is up."""
-        entered_ns = perf_counter_ns()
-        if entered_ns - self._left_ns < LATE_NS:
-            self._watched_ns = self._left_ns
+        entered_ns, self._watched_ns = perf_counter_ns(), self._left_ns
         if self._trips:
             self._longest_blind_ns = max(self._longest_blind_ns, entered_ns - self._left_ns)
         timer = self._loop.call_later(timeout_s, self._loop.stop)
@@ -232,6 +230,7 @@ class GrpcTransport:
     def _receive(self, trip: _Trip, message: bytes) -> None:
         flight, now_ns = trip.flight, perf_counter_ns()
         assert flight.sent_ns
+        # `_watched_ns` moves only between waits, and one of those may last as long as LATE_NS.
         if (doubt_ns := now_ns - max(self._watched_ns, trip.active_ns)) > 2 * LATE_NS:
             trip.late_reads.append((trip.reader.chunks, doubt_ns // 1000))
         trip.active_ns = now_ns

@@ -1,27 +1,23 @@
 """Around the load on a KServe v2 server: which model it is, a trial request, and the server's own statistics."""
 
-import contextlib
-import os
 import re
 import time
 from collections import Counter
-from typing import Any, Protocol, TypeVar
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import unquote
 
-import msgspec
 from msgspec import Struct, structs
 
-from infermeter._model.errors import InputError, MeasurementError, import_extra
+from infermeter._model.errors import InputError, MeasurementError
 from infermeter._model.note import Note
 from infermeter._model.progress import Listener
-from infermeter._model.request import Request
 from infermeter._model.target import Endpoint, Target
 from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
 from infermeter._model.workload import WorkloadSpec
-from infermeter._studies.trial import Answer, Caller
+from infermeter._studies.kserve_ask import Asker, asking, fault, model_route, read_as
+from infermeter._studies.trial import Answer
 from infermeter._workloads.tensors import TensorSource
 
-T = TypeVar("T")
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer$")
 _MEANS = {
     "mean_request_ms": "success",
@@ -79,34 +75,6 @@ class _Statistics(Struct):
     model_stats: list[_ModelStatistics]
 
 
-class Asker(Protocol):
-    """Not reaching the server at all is a MeasurementError."""
-
-    def page(self, name: str, model: str = "", version: str | None = None) -> Answer:
-        """server, index, or a model's ready, metadata, config or stats."""
-
-    def infer(self, request: Request) -> Answer: ...
-
-    def close(self) -> None: ...
-
-
-class _HttpAsker:
-    def __init__(self, target: Target, endpoint: Endpoint) -> None:
-        self._target, self._prefix, self._caller = target, endpoint.prefix, Caller(target, endpoint)
-
-    def page(self, name: str, model: str = "", version: str | None = None) -> Answer:
-        if name == "index":
-            return self._caller.fetch(f"{self._prefix}/v2/repository/index", "POST")
-        route = _model_route(model, version) + ("" if name == "metadata" else f"/{name}") if model else "/v2"
-        return self._caller.fetch(self._prefix + route)
-
-    def infer(self, request: Request) -> Answer:
-        return self._caller.ask(self._target, request, self._target.models[0])
-
-    def close(self) -> None:
-        self._caller.close()
-
-
 def discover(target: Target, listener: Listener) -> Target:
     """The target with its model's name, route and description."""
     if routed := _MODEL_ROUTE.search(target.endpoints[0].path):
@@ -118,8 +86,8 @@ def discover(target: Target, listener: Listener) -> Target:
         raise InputError("Tensor models differ in their inputs, so --model takes one name. Make a run for each.")
     if target.wait_ready_s:
         _wait_ready(target, listener)
-    with _asking(target, target.endpoints[0]) as asker:
-        server = _read(asker.page("server"), _Server) or _Server()
+    with asking(target, target.endpoints[0]) as asker:
+        server = read_as(asker.page("server"), _Server) or _Server()
         name = target.models[0] if target.models else _only_model(asker, listener)
         model = _describe(asker, name, target.model_version)
     if target.api == "kserve" and server.extensions is not None and "binary_tensor_data" not in server.extensions:
@@ -129,7 +97,7 @@ def discover(target: Target, listener: Listener) -> Target:
         raise InputError(
             f"{name} is decoupled, so only a gRPC stream can reach it. Use --api kserve-grpc on that port."
         )
-    route = f"{_model_route(name, target.model_version)}/infer" if target.api == "kserve" else ""
+    route = f"{model_route(name, target.model_version)}/infer" if target.api == "kserve" else ""
     details = {"model": model, "simulated": server.name == SIMULATED_SERVER}
     return structs.replace(
         target,
@@ -145,13 +113,13 @@ def tensor_source(spec: WorkloadSpec, target: Target) -> TensorSource:
     """A refused trial stops the job. A server that merely fails is measured all the same, since that is a result."""
     source = TensorSource(spec, target.dialect.details["model"])
     for endpoint in target.endpoints if target.probe else ():
-        with _asking(target, endpoint) as asker:
+        with asking(target, endpoint) as asker:
             answer = asker.infer(source.workload(time.time_ns()).request(-1))
         if 300 <= answer.status < 500 and answer.status != 429:
             advice = _login_advice(answer) or "Check --shape, --batch-size and --input-data."
-            raise MeasurementError(f"{endpoint.authority} refused a trial request with {_said(answer)}\n{advice}")
+            raise MeasurementError(f"{endpoint.authority} refused a trial request with {fault(answer)}\n{advice}")
         if answer.status >= 300 or answer.error:
-            source.warnings.append(Note("probe_failed", f"The trial request failed ({_said(answer)})."))
+            source.warnings.append(Note("probe_failed", f"The trial request failed ({fault(answer)})."))
     return source
 
 
@@ -160,7 +128,7 @@ def statistics(target: Target) -> dict[str, int] | None:
     totals: Counter[str] = Counter()
     for endpoint in target.endpoints:
         try:
-            with _asking(target, endpoint) as asker:
+            with asking(target, endpoint) as asker:
                 found = _settled_statistics(asker, target)
         except MeasurementError:
             return None
@@ -194,30 +162,6 @@ def server_figures(before: dict[str, int] | None, after: dict[str, int] | None) 
     }
 
 
-def _asking(target: Target, endpoint: Endpoint) -> contextlib.closing[Asker]:
-    if target.api == "kserve":
-        return contextlib.closing(_HttpAsker(target, endpoint))
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its C core writes to the terminal; workers inherit this
-    module = import_extra("infermeter._studies.kserve_grpc", "grpc", "--api kserve-grpc")
-    module.check_grpc_flags(target)
-    return contextlib.closing(module.GrpcAsker(target, endpoint))
-
-
-def _model_route(model: str, version: str | None) -> str:
-    return f"/v2/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
-
-
-def _read(answer: Answer, form: type[T]) -> T | None:
-    try:
-        return msgspec.convert(answer.document, form, strict=False)
-    except msgspec.ValidationError:
-        return None
-
-
-def _said(answer: Answer) -> str:
-    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message or 'an answer of another form'}"
-
-
 def _login_advice(answer: Answer) -> str:
     return "Give a valid key with --api-key, or another scheme with --header." if answer.status in (401, 403) else ""
 
@@ -236,7 +180,7 @@ def _wait_ready(target: Target, listener: Listener) -> None:
 
 def _not_ready(target: Target, endpoint: Endpoint) -> str | None:
     try:
-        with _asking(target, endpoint) as asker:
+        with asking(target, endpoint) as asker:
             answer = (
                 asker.page("ready", target.models[0], target.model_version) if target.models else asker.page("index")
             )
@@ -245,16 +189,16 @@ def _not_ready(target: Target, endpoint: Endpoint) -> str | None:
     if answer.status in (401, 403) or (answer.status == 404 and not target.models):
         return None
     loading = not target.models and not _ready_models(answer)
-    return _said(answer) if answer.status >= 300 or loading else None
+    return fault(answer) if answer.status >= 300 or loading else None
 
 
 def _ready_models(index: Answer) -> list[str]:
-    return list(dict.fromkeys(entry.name for entry in _read(index, list[_Listed]) or () if entry.state == "READY"))
+    return list(dict.fromkeys(entry.name for entry in read_as(index, list[_Listed]) or () if entry.state == "READY"))
 
 
 def _only_model(asker: Asker, listener: Listener) -> str:
     if not (names := _ready_models(answer := asker.page("index"))):
-        said = _said(answer) if answer.message else "it lists none that is ready"
+        said = fault(answer) if answer.message else "it lists none that is ready"
         raise MeasurementError(
             f"Could not learn the server's model ({said}). {_login_advice(answer) or 'Use --model.'}"
         )
@@ -264,16 +208,16 @@ def _only_model(asker: Asker, listener: Listener) -> str:
 
 
 def _describe(asker: Asker, name: str, version: str | None) -> TensorModel:
-    metadata = _read(answer := asker.page("metadata", name, version), _Metadata)
+    metadata = read_as(answer := asker.page("metadata", name, version), _Metadata)
     if not metadata or not metadata.inputs:
         names = _ready_models(asker.page("index"))
         listing = (
             f"The server lists {', '.join(names[:16])}." if names else "Check the URL, --api and the model's name."
         )
         raise MeasurementError(
-            f"Could not learn the inputs of {name!r} ({_said(answer)}). {_login_advice(answer) or listing}"
+            f"Could not learn the inputs of {name!r} ({fault(answer)}). {_login_advice(answer) or listing}"
         )
-    config = _read(asker.page("config", name, version), _Config)
+    config = read_as(asker.page("config", name, version), _Config)
     if config:
         most: int | None = config.max_batch_size
     else:  # the configuration is Triton's own route; elsewhere, a first dimension that varies is the batch by custom
@@ -293,10 +237,10 @@ def _with_members(asker: Asker, config: _Config | None, seen: set[str]) -> list[
     if not config:
         return []
     configs = [config]
-    for step in _read(Answer(200, document=config.ensemble_scheduling.get("step")), list[_Step]) or ():
+    for step in read_as(Answer(200, document=config.ensemble_scheduling.get("step")), list[_Step]) or ():
         if step.model_name not in seen and len(seen) < 100:
             seen.add(step.model_name)
-            configs += _with_members(asker, _read(asker.page("config", step.model_name), _Config), seen)
+            configs += _with_members(asker, read_as(asker.page("config", step.model_name), _Config), seen)
     return configs
 
 
@@ -304,7 +248,7 @@ def _settled_statistics(asker: Asker, target: Target) -> _Statistics | None:
     """Triton counts a request a moment after it has answered it."""
     earlier = None
     for _ in range(_SETTLE_TRIES):
-        found = _read(asker.page("stats", target.models[0], target.model_version), _Statistics)
+        found = read_as(asker.page("stats", target.models[0], target.model_version), _Statistics)
         if not found or found == earlier:
             break
         earlier = found

@@ -77,7 +77,7 @@ class GrpcAsker:
             return Answer(200, scrub(str(error)), error.kind)
         document = MessageToDict(reply, preserving_proto_field_name=True)
         if name == "ready":
-            return Answer(200) if reply.ready else Answer(503, "The model is not ready.")
+            return Answer(200) if reply.ready else Answer(503, "The model is not ready.", "not_ready")
         return Answer(200, document=document.get({"index": "models", "config": "config"}.get(name, ""), document))
 
     def infer(self, request: Request) -> Answer:

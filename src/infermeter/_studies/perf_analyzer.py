@@ -35,7 +35,7 @@ class _Timings:
         if record.status == "ok" and not record.warmup:
             self.ended.append(record.sent_us + record.end_us)
             self.latency.append(record.e2e_us)
-            self.waited += record.first_byte_us or record.e2e_us
+            self.waited += record.e2e_us if record.chunk_us else record.first_byte_us or record.e2e_us
             self.responses += len(record.chunk_us)
 
 

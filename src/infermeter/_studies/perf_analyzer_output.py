@@ -27,7 +27,7 @@ class Level(NamedTuple):
     point: Point
     latency_us: float  # the mean, or the percentile asked for
     percentiles_us: dict[int, float]
-    wait_us: float  # the mean time to the first byte
+    wait_us: float  # the mean time to the reply's first byte; of a decoupled model, to its last response
     responses: int  # of a decoupled model
 
     def client_us(self, key: str) -> float:

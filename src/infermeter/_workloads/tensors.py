@@ -80,10 +80,10 @@ class TensorSource:
         self._check_batch_size()
         self._read: list[list[Sample]] = []
         if asked.data in ("random", "zero"):
-            inputs = [spec for spec in model.inputs if not spec.optional or spec.name in asked.shapes]
-            self._made_up = {spec: data.settled_shape(spec, asked.shapes, inputs) for spec in inputs}
+            inputs = [one for one in model.inputs if not one.optional or one.name in asked.shapes]
+            self._made_up = {one: data.settled_shape(one, asked.shapes, inputs) for one in inputs}
             self._sample_bytes = sum(data.made_up_size(*pair) for pair in self._made_up.items())
-            shapes = {spec.name: shape for spec, shape in self._made_up.items()}
+            shapes = {one.name: shape for one, shape in self._made_up.items()}
         else:
             self._read = self._read_data(Path(asked.data))
             shapes = self._check_samples(list(chain.from_iterable(self._read)))
@@ -93,7 +93,8 @@ class TensorSource:
                 "Lower --shape or --batch-size."
             )
         batch_size = spec.batch_size or (1 if model.max_batch_size != 0 else None)
-        self.spec = WorkloadSpec(tensors=structs.replace(asked, shapes=shapes), batch_size=batch_size)
+        varying = {one.name: shapes[one.name] for one in model.inputs if -1 in one.shape and one.name in shapes}
+        self.spec = structs.replace(spec, tensors=structs.replace(asked, shapes=varying), batch_size=batch_size)
 
     def describe(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self.spec)) | self.spec.label()
@@ -160,7 +161,7 @@ class TensorSource:
 
 
 def _refuse_text_flags(spec: WorkloadSpec) -> None:
-    for key in msgspec.to_builtins(structs.replace(spec, tensors=None, batch_size=None)):
+    for key in msgspec.to_builtins(spec).keys() - {"api", "tensors", "batch_size"}:
         flag = _FLAG_NAMES.get(key, key).replace("_", "-")
         raise InputError(f"--{flag} does not apply to a tensor model. Use --shape, --batch-size and --input-data.")
 
