@@ -37,6 +37,7 @@ OBSERVED_LEVELS = {
 # Plain numbers. Counts are estimates, so they need not be whole.
 OBSERVED_TOTALS = {
     "requests": ("Requests", ""),
+    "failed_requests": ("Aborted or failed", ""),
     "request_rps": ("Requests", "/s"),
     "output_tps": ("Output", "tokens/s"),
     "total_tps": ("Input + output", "tokens/s"),

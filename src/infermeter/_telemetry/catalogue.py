@@ -56,10 +56,11 @@ GAUGES = {
     "gpu_temp_c": "avg",
     "gpu_xid": "max",
     "container_memory_gib": "sum",
+    "simulated": "max",
 }
 GPU_IDENTITY = ("UUID", "gpu_uuid", "gpu", "Hostname", "hostname")
 MODEL_LABELS = ("model_name", "model")
-ENGINE_PREFIXES = "(vllm|sglang|trtllm|tgi|llamacpp|nv_inference|nv_trt_llm)[:_]"
+ENGINE_PREFIXES = "(vllm|sglang|trtllm|tgi|llamacpp|nv_inference|nv_trt_llm|infermeter)[:_]"
 
 
 def _histogram(signal: str, *metrics: str, scale: float | None = None, **options: object) -> dict[str, list[Source]]:
@@ -218,6 +219,7 @@ _TABLES: dict[str, Mapping[str, str | Source | list[str] | list[Source]]] = {
         "gpu_energy_j": [Source("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", 1e-3), Source("nv_energy_consumption")],
         "gpu_temp_c": "DCGM_FI_DEV_GPU_TEMP",
         "gpu_xid": "DCGM_FI_DEV_XID_ERRORS",
+        "simulated": "infermeter_simulated",
         "container_memory_gib": Source(
             "container_memory_working_set_bytes", BYTE_IN_GIB, where=(Matcher("container", "!~", "|POD"),)
         ),

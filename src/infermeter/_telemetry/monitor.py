@@ -183,7 +183,8 @@ def _figures(
     """Prefill and decode workers see the same requests, so with several roles only the GPUs have a total."""
     of_gpus, series = gpu_figures(list(gpus.values()), duration_s, output_tokens)
     of_engines, engine_series = engine_figures([] if by_role else list(engines.values()))
-    figures = in_order(of_engines, of_gpus) | {"scrapes": sum(len(track.times) for track in (engines | gpus).values())}
+    figures = in_order(of_engines, of_gpus)
+    figures["scrapes"] = sum(len(track.times) for track in (engines | gpus).values())
     series |= engine_series
     if any(feed.role for feed in (*engines, *gpus)):
         figures["roles"] = {}
