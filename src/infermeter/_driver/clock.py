@@ -1,5 +1,6 @@
 """When bytes arrived: by the kernel's receive stamps where there are any, else by when they were read."""
 
+import contextlib
 import os
 import socket
 import struct
@@ -7,12 +8,14 @@ import sys
 from time import perf_counter_ns, time_ns
 
 READ_SIZE = 1 << 16
+LANE_READ_SIZE = 472  # still a small object to Python's allocator, which saves a tenth of a read's cost
 LATE_NS = 1_000_000  # a read is doubted once the socket went unwatched for this long
 _SO_TIMESTAMPNS = 35
-_TIMESPEC = struct.Struct("@ll").unpack
+TIMESPEC = struct.Struct("@ll").unpack
 _DATA_SEGMENTS_IN = struct.Struct("=152xI")  # in Linux's tcp_info
 _STEP_NS = 200_000
 _PLAUSIBLE_NS = 20_000_000
+Ancillary = list[tuple[int, int, bytes]]
 
 
 def portable() -> bool:
@@ -34,7 +37,8 @@ class UserClock:
     def polled(self, watched_ns: int, now_ns: int) -> None:
         self.watched_ns = watched_ns
 
-    def receive(self, sock: socket.socket) -> tuple[bytes, int]:
+    def receive(self, sock: socket.socket, begun: tuple[bytes, Ancillary] | None = None) -> tuple[bytes, int]:
+        """`begun` is the start of this read, if the fast lane took it."""
         return sock.recv(READ_SIZE), perf_counter_ns()
 
     def packets(self, sock: socket.socket) -> int | None:
@@ -51,8 +55,8 @@ class KernelClock(UserClock):
 
     def __init__(self) -> None:
         super().__init__()
-        self._offset = self._earlier_offset = _wall_offset()
-        self._low = self._high = 0
+        self.offset_ns = self._earlier_offset = _wall_offset()
+        self.low_ns = self.high_ns = 0  # between these, a stamp needs no second look
         self._ever_stamped = False
 
     def enable(self, sock: socket.socket) -> None:
@@ -61,20 +65,24 @@ class KernelClock(UserClock):
     def polled(self, watched_ns: int, now_ns: int) -> None:
         self.watched_ns = watched_ns
         self._ever_stamped |= self.stamped
-        self._low, self._high = watched_ns - _PLAUSIBLE_NS, now_ns + _PLAUSIBLE_NS
-        if abs(time_ns() - perf_counter_ns() - self._offset) > 10_000:
+        self.low_ns, self.high_ns = watched_ns - _PLAUSIBLE_NS, now_ns + _PLAUSIBLE_NS
+        if abs(time_ns() - perf_counter_ns() - self.offset_ns) > 10_000:
             self._follow_wall_clock()
 
-    def receive(self, sock: socket.socket) -> tuple[bytes, int]:
-        data, ancillary, _, _ = sock.recvmsg(READ_SIZE, 32)
+    def receive(self, sock: socket.socket, begun: tuple[bytes, Ancillary] | None = None) -> tuple[bytes, int]:
+        data, ancillary = begun or sock.recvmsg(READ_SIZE, 32)[:2]
+        if begun and len(data) == LANE_READ_SIZE:
+            with contextlib.suppress(OSError):
+                rest, later, _, _ = sock.recvmsg(READ_SIZE, 32)
+                data, ancillary = data + rest, later or ancillary
         if not ancillary:
             self.stamped = False
             return data, perf_counter_ns()
         self.stamped = True
-        seconds, nanoseconds = _TIMESPEC(ancillary[0][2])
+        seconds, nanoseconds = TIMESPEC(ancillary[0][2])
         wall = seconds * 1_000_000_000 + nanoseconds
-        at = wall - self._offset
-        return data, at if self._low < at < self._high else self._around_a_step(wall)
+        at = wall - self.offset_ns
+        return data, at if self.low_ns < at < self.high_ns else self._around_a_step(wall)
 
     def packets(self, sock: socket.socket) -> int | None:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGMENTS_IN.size)
@@ -86,17 +94,17 @@ class KernelClock(UserClock):
 
     def _follow_wall_clock(self) -> None:
         offset = _wall_offset()
-        if abs(offset - self._offset) > _STEP_NS:
+        if abs(offset - self.offset_ns) > _STEP_NS:
             self.steps += 1
-            self._earlier_offset = self._offset
-            self._low = self._high = 0  # packets that wait now may bear either time
-        self._offset = offset
+            self._earlier_offset = self.offset_ns
+            self.low_ns = self.high_ns = 0  # packets that wait now may bear either time
+        self.offset_ns = offset
 
     def _around_a_step(self, wall: int) -> int:
         """The reading of the stamp that lies in the past and nearest to when the socket was last watched."""
         self._follow_wall_clock()
         now = perf_counter_ns()
-        readings = [wall - offset for offset in (self._offset, self._earlier_offset) if wall - offset <= now]
+        readings = [wall - offset for offset in (self.offset_ns, self._earlier_offset) if wall - offset <= now]
         return min(readings, key=lambda at: abs(at - self.watched_ns), default=now)
 
 

@@ -1,15 +1,20 @@
 """One HTTP request and its reply, from the first byte to the record."""
 
+from collections.abc import Sequence
+
 import httptools
 
 from infermeter._driver.transport import Flight
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
 from infermeter._protocols.apis import APIS
+from infermeter._protocols.generation import GenerationReader
 from infermeter._protocols.http1 import MAX_HEAD_BYTES, Inflater, ReplyParser
 from infermeter._protocols.json_body import error_text
+from infermeter._protocols.plain import Shape
 
 _MAX_ERROR_BYTES = 1 << 16
+_PLAIN_TRIES = 12  # a stream that keeps leaving the fast lane is cheaper without it
 
 
 class _ErrorReader(Reader):
@@ -28,8 +33,6 @@ class _ErrorReader(Reader):
 
 
 class Exchange:
-    __slots__ = ("_head_bytes", "_inflater", "active_ns", "flight", "late_reads", "parser", "reader", "sent_ns")
-
     def __init__(self, flight: Flight) -> None:
         self.flight = flight
         self.sent_ns = self.active_ns = 0
@@ -38,9 +41,10 @@ class Exchange:
         self.late_reads: list[tuple[int, int]] = []
         self._inflater: Inflater | None = None
         self._head_bytes = 0
+        self._plain_tries = _PLAIN_TRIES if flight.call.target.api in ("chat", "completions") else 0
 
     def receive(self, data: bytes, at_ns: int) -> int:
-        """Return how many separate things the read held: events, HTTP chunks, the body's end."""
+        """Return how many things the read held from its first output on: events, HTTP chunks, the body's end."""
         if at_ns > self.active_ns:  # stamps of different cores can be out of order by a hair
             self.active_ns = at_ns
         parser = self.parser
@@ -55,13 +59,27 @@ class Exchange:
         if not (reader and pieces):
             return 0
         at_us = (self.active_ns - self.sent_ns) // 1000
-        if len(pieces) == 1 and not self._inflater:
-            return reader.feed(pieces.pop(), at_us) + parser.complete
-        body, things = b"".join(pieces), len(pieces)
+        chunks, things = reader.chunks, 0
+        for piece in self._inflater.inflate(b"".join(pieces)) if self._inflater else pieces:
+            events = reader.feed(piece, at_us)
+            if reader.chunks > chunks:
+                things += events or 1
         pieces.clear()
-        for piece in self._inflater.inflate(body) if self._inflater else (body,):
-            things += reader.feed(piece, at_us)
-        return things
+        return things + parser.complete
+
+    def plain_shape(self, last_read: bytes) -> Shape | None:
+        """The shape that the next chunks will likely have, if the fast lane may take them."""
+        between_chunks = self.parser.chunk_ended and last_read.endswith(b"\n") and not self._inflater
+        if not (self._plain_tries and between_chunks and isinstance(self.reader, GenerationReader)):
+            return None
+        self._plain_tries -= 1
+        return self.reader.plain_shape()
+
+    def add_plain(self, times_ns: Sequence[int], characters: int) -> None:
+        if times_ns and isinstance(self.reader, GenerationReader):
+            sent_ns = self.sent_ns
+            self.reader.add_plain([(at_ns - sent_ns) // 1000 for at_ns in times_ns], characters)
+            self.active_ns = times_ns[-1]
 
     def finish(self, *, hung_up: bool) -> None:
         """The reply is over, at its proper end or not; raise ReplyError unless it is whole."""

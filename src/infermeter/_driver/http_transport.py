@@ -8,6 +8,7 @@ from time import perf_counter_ns
 from infermeter._driver.clock import LATE_NS, KernelClock, UserClock, portable
 from infermeter._driver.connection import Connection
 from infermeter._driver.exchange import Exchange
+from infermeter._driver.lane import Begun, Lane, read_lanes
 from infermeter._driver.messages import Job
 from infermeter._driver.poller import READ, WRITE, Epoll, Events, Selector
 from infermeter._driver.pools import Pool, Pools, connect_error, find_route
@@ -20,8 +21,12 @@ from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.apis import APIS
 from infermeter._protocols.http1 import RequestWriter
 
-_READS_PER_TURN = 32  # then the loop may send what has come due
-_LONGEST_NAP_S = 0.0007
+_TICK_S = 0.001  # no longer wait on the sockets, so that a quiet server can be told from the loop's own absence
+_READS_PER_TURN = 64  # then the loop may send what has come due
+_LONGEST_LANE = 100_000  # then the reader gets the chunks, and can refuse an endless reply
+_LONGEST_NAP_S = 0.0025
+_HARMLESS_NAP_S = 0.0006  # too short to put a read in doubt
+_WARY_NS = 5_000_000_000  # how long naps stay harmless once chunks have merged
 _END_GRACE_NS = 200_000_000  # for the HTTP body to end after the API's end marker
 _TIMER_SLACK_NS = 16_000_000 if sys.platform == "win32" else 0
 
@@ -35,10 +40,11 @@ class HttpTransport:
         self._poller = Selector() if portable() else Epoll()
         self._by_client = job.spec.load.shape == "clients"
         self._busy: dict[Connection, None] = {}
+        self._lanes: dict[int, Lane] = {}
         self._news: Events = []
         self._polled_ns = self._tidied_ns = perf_counter_ns()
         self._nap_s = 0.0
-        self._reads = self._ends = self._longest_blind_ns = 0
+        self._reads = self._ends = self._wary_until_ns = self._longest_blind_ns = 0
         self._connect(job, seats)
 
     def facts(self) -> ClientFacts:
@@ -68,37 +74,16 @@ class HttpTransport:
     def wait(self, timeout_s: float) -> bool:
         news = self._news or self._poll(timeout_s)
         turn, self._news = news[:_READS_PER_TURN], news[_READS_PER_TURN:]
-        by_fd, clock, receive = self._pools.by_fd, self._clock, self._clock.receive
-        late_ns = clock.watched_ns + LATE_NS
         self._reads += len(turn)
-        for fd, event in turn:
-            connection = by_fd.get(fd)
-            if connection is None:
-                continue
-            exchange = connection.exchange
-            if (event != READ or exchange is None or connection.set_up) and not self._other_news(connection, event):
-                continue
-            assert exchange
-            try:
-                raw, at_ns = receive(connection.sock)
-                connection.reads += 1
-                data = connection.decrypt(raw)
-                if not data:
-                    if data is not None:
-                        self._end(connection, hung_up=True)
-                    continue
-                if at_ns > late_ns:
-                    self._receive_late(connection, exchange, data, at_ns)
-                else:
-                    exchange.receive(data, at_ns)
-                if exchange.parser.complete:
-                    self._end(connection)
-            except BlockingIOError:
-                pass
-            except ReplyError as error:
-                self._land(connection, error, exchange.active_ns)
-            except OSError:
-                self._end(connection, hung_up=True)
+        if self._lanes and isinstance(self._clock, KernelClock):
+            others = read_lanes(turn, self._lanes, self._clock)
+        else:
+            others = [(fd, event, None) for fd, event in turn]
+        for fd, event, begun in others:
+            if connection := self._pools.by_fd.get(fd):
+                self._close_lane(connection)
+                if begun or self._has_bytes(connection, event):
+                    self._read(connection, begun)
         return bool(self._news)
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
@@ -108,12 +93,16 @@ class HttpTransport:
         for connection in list(self._busy):
             exchange = connection.exchange
             assert exchange
-            if reader := exchange.reader:
-                chunks += reader.chunks
-                streaming += exchange.active_ns > self._tidied_ns
-            if reader and reader.ended and seen_ns - exchange.active_ns > _END_GRACE_NS:
+            reader, lane = exchange.reader, self._lanes.get(connection.fd)
+            active_ns = lane.times_ns[-1] if lane and lane.times_ns else exchange.active_ns
+            if reader:
+                chunks += reader.chunks + (len(lane.times_ns) if lane else 0)
+                streaming += active_ns > self._tidied_ns
+            if lane and len(lane.times_ns) > _LONGEST_LANE:
+                self._close_lane(connection)
+            if reader and reader.ended and seen_ns - active_ns > _END_GRACE_NS:
                 self._end(connection)
-            elif error := exchange.flight.overdue(seen_ns, exchange.active_ns):
+            elif error := exchange.flight.overdue(seen_ns, active_ns):
                 self._land(connection, error, now_ns)
         for connection in list(self._pools.opening):
             if (seen_ns - connection.since_ns) / 1e9 > self._target.connect_timeout_s:
@@ -158,6 +147,7 @@ class HttpTransport:
         if self._nap_s and timeout_s:
             time.sleep(min(timeout_s, self._nap_s))
             timeout_s = 0
+        timeout_s = min(timeout_s, _TICK_S)
         before_ns = perf_counter_ns()
         news = self._poller.poll(timeout_s)
         now_ns = perf_counter_ns()
@@ -172,7 +162,8 @@ class HttpTransport:
         """Too short to merge a stream's chunks or to slow a closed loop; none unless the kernel stamps the reads."""
         gap_s = streaming * seconds / (self._reads or 1)
         request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
-        nap_s = min(_LONGEST_NAP_S, gap_s / 8, request_s / 200)
+        wary = self._tidied_ns < self._wary_until_ns
+        nap_s = min(_HARMLESS_NAP_S if wary else _LONGEST_NAP_S, gap_s / 4, request_s / 400)
         self._nap_s = nap_s if self._clock.name == "kernel" and self._reads / seconds * nap_s >= 1.5 else 0.0
 
     def _send(self, connection: Connection, exchange: Exchange) -> None:
@@ -184,8 +175,38 @@ class HttpTransport:
         if connection.unsent:
             self._poller.modify(connection.fd, READ | WRITE)
 
-    def _other_news(self, connection: Connection, event: int) -> bool:
-        """Handle anything but a reply's bytes; return whether there are such bytes too."""
+    def _read(self, connection: Connection, begun: Begun | None) -> None:
+        exchange, clock = connection.exchange, self._clock
+        assert exchange
+        try:
+            raw, at_ns = clock.receive(connection.sock, begun)
+            connection.reads += 1
+            data = connection.decrypt(raw)
+            if not data:
+                return None if data is None else self._end(connection, hung_up=True)
+            if at_ns > clock.watched_ns + LATE_NS:
+                self._receive_late(connection, exchange, data, at_ns)
+            else:
+                exchange.receive(data, at_ns)
+        except BlockingIOError:
+            return None
+        except ReplyError as error:
+            return self._land(connection, error, exchange.active_ns)
+        except OSError:
+            return self._end(connection, hung_up=True)
+        if exchange.parser.complete:
+            self._end(connection)
+        elif clock.stamped and data is raw and not connection.unsent and (shape := exchange.plain_shape(data)):
+            self._lanes[connection.fd] = Lane(connection.sock, shape)
+        return None
+
+    def _close_lane(self, connection: Connection) -> None:
+        if (lane := self._lanes.pop(connection.fd, None)) and connection.exchange:
+            connection.reads += len(lane.times_ns)
+            connection.exchange.add_plain(lane.times_ns, lane.characters)
+
+    def _has_bytes(self, connection: Connection, event: int) -> bool:
+        """Handle any news but a reply's bytes; return whether there are such bytes."""
         exchange = connection.exchange
         if connection.set_up:
             try:
@@ -229,6 +250,7 @@ class HttpTransport:
                 return
         elif not (exchange.parser.complete or (exchange.reader and exchange.reader.chunks > chunk)):
             return
+        self._wary_until_ns = at_ns + _WARY_NS
         exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
 
     def _fail_set_up(self, connection: Connection, error: OSError) -> None:
@@ -250,6 +272,7 @@ class HttpTransport:
         )
 
     def _land(self, connection: Connection, error: ReplyError | None, end_ns: int) -> None:
+        self._close_lane(connection)
         exchange, connection.exchange = connection.exchange, None
         assert exchange
         del self._busy[connection]

@@ -17,8 +17,8 @@ from infermeter._load.pacer import Pacer
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
 
-# The loop never waits longer than this, so that it can tell a quiet server from its own absence.
-_TICK_S = 0.001
+_LONGEST_WAIT_S = 0.005
+_SLOT_WAIT_S = 0.0005  # another worker may free a slot at any moment
 _TIDY_NS = 50_000_000
 _SENDS_PER_TURN = 16
 _BACK_OFF_S = 0.05  # after a failed connect, or a closed loop would spin on a dead server
@@ -86,7 +86,8 @@ class Loop:
                 until_ns = now_ns + 200_000
                 while bodies.wanted and (now_ns := perf_counter_ns()) < min(until_ns, due_ns - bodies.cost_ns):
                     bodies.build_ahead()
-            more_news = transport.wait(max(0.0, min(_TICK_S, (due_ns - perf_counter_ns()) / 1e9)))
+            longest_s = _SLOT_WAIT_S if pacer.blocked and self._job.slots_pipe else _LONGEST_WAIT_S
+            more_news = transport.wait(max(0.0, min(longest_s, (due_ns - perf_counter_ns()) / 1e9)))
 
     def _obey(self) -> bool:
         """Return whether to go on."""

@@ -4,6 +4,7 @@ from array import array
 
 from infermeter._model.record import Record
 from infermeter._protocols.api import Call, Reader, ReplyError
+from infermeter._protocols.plain import Shape, plain_shape
 from infermeter._protocols.sse import EventSplitter, too_large
 
 MAX_CHUNKS = 2_000_000
@@ -27,6 +28,7 @@ class GenerationReader(Reader):
         self.answer: list[str] | None = [] if call.continues else None
         self._events: EventSplitter | None = None
         self._whole: bytearray | None = None
+        self._last_event = b""
 
     def on_event(self, data: bytes, at_us: int) -> None:
         raise NotImplementedError
@@ -58,7 +60,18 @@ class GenerationReader(Reader):
         for event in events:
             if not self.ended:
                 self.on_event(event, at_us)
+                self._last_event = event
         return len(events) + splitter.comments - comments
+
+    def plain_shape(self) -> Shape | None:
+        """The shape of the last event, if more of it would only need `add_plain`."""
+        quiet = self._events and self._events.idle and self.answer is None and not self.ended
+        return plain_shape(self._last_event) if quiet else None
+
+    def add_plain(self, times_us: list[int], characters: int) -> None:
+        self.chunk_us.extend(times_us)
+        self.characters += characters
+        self.chunks += len(times_us)
 
     def _feed_unstreamed(self, data: bytes, at_us: int) -> int:
         limit = self.call.target.max_event_bytes

@@ -61,6 +61,7 @@ class ReplyParser:
         self.headers: dict[str, str] = {}
         self.complete = False
         self.keep_alive = False
+        self.chunk_ended = False  # and no other has begun
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self.feed = self._parser.feed_data
 
@@ -77,6 +78,12 @@ class ReplyParser:
         assert self._parser
         if (status := self._parser.get_status_code()) >= 200 and not self.status:
             self.status, self.keep_alive = status, self._parser.should_keep_alive()
+
+    def on_chunk_header(self) -> None:
+        self.chunk_ended = False
+
+    def on_chunk_complete(self) -> None:
+        self.chunk_ended = True
 
     def on_message_complete(self) -> None:
         self.complete = bool(self.status)

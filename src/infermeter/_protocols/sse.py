@@ -13,7 +13,7 @@ def too_large(limit: int) -> ReplyError:
 class EventSplitter:
     """Turns pieces of a stream into each event's data. Time and memory are linear in the event's size."""
 
-    __slots__ = ("_after_cr", "_data", "_idle", "_limit", "_line", "_name", "_size", "comments")
+    __slots__ = ("_after_cr", "_data", "_limit", "_line", "_name", "_size", "comments", "idle")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -22,13 +22,13 @@ class EventSplitter:
         self._name = b""
         self._size = 0
         self._after_cr = False
-        self._idle = True  # between events
+        self.idle = True  # between events
         self.comments = 0
 
     def feed(self, piece: bytes) -> list[bytes]:
         # Nearly every piece is exactly one event of one line.
         end = len(piece) - 2
-        if self._idle and piece.find(_LF) == end and piece[:6] == b"data: " and piece[-1] == _LF and _CR not in piece:
+        if self.idle and piece.find(_LF) == end and piece[:6] == b"data: " and piece[-1] == _LF and _CR not in piece:
             return [piece[6:end]] if end > 6 else []
         if not piece:
             return []
@@ -44,7 +44,7 @@ class EventSplitter:
         self._line += rest
         if self._size + len(self._line) > self._limit:
             raise too_large(self._limit)
-        self._idle = not (self._line or self._data or self._name or self._after_cr)
+        self.idle = not (self._line or self._data or self._name or self._after_cr)
         return events
 
     def flush(self) -> bytes | None:

@@ -1,0 +1,78 @@
+"""Strict shapes of the chunks that make up nearly all of a stream: some text and nothing else.
+
+A chunk that fits one needs no further look, so the driver can take it without the general readers.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+T = TypeVar("T")
+_Text = Annotated[str, Meta(min_length=1)]
+_NoText = Literal[""] | None
+
+
+class _Delta(Struct, gc=False, kw_only=True):
+    tool_calls: tuple[()] | None = None
+    function_call: None = None
+    refusal: _NoText = None
+    audio: None = None
+
+
+class _Answer(_Delta):
+    content: _Text
+
+
+class _ReasoningContent(_Delta):
+    reasoning_content: _Text
+    content: _NoText = None
+
+
+class _Reasoning(_Delta):
+    reasoning: _Text
+    reasoning_content: _NoText = None
+    content: _NoText = None
+
+
+class _ChatChoice(Struct, Generic[T], gc=False):
+    delta: T
+    finish_reason: _NoText = None
+
+
+class _TextChoice(Struct, gc=False):
+    text: _Text
+    delta: None = None
+    finish_reason: _NoText = None
+
+
+class _Chunk(Struct, Generic[T], gc=False):
+    choices: tuple[T]
+    usage: None = None
+    error: None = None
+    modality: Literal["text"] | None = None
+
+
+class Shape(NamedTuple):
+    decode: Callable[[bytes], Any]  # raises ValueError unless the event has this shape
+    text: Callable[[Any], str]  # of the decoded event's one choice
+
+
+_SHAPES = (
+    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_Answer]]).decode, attrgetter("delta.content")),
+    Shape(msgspec.json.Decoder(_Chunk[_TextChoice]).decode, attrgetter("text")),
+    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_ReasoningContent]]).decode, attrgetter("delta.reasoning_content")),
+    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_Reasoning]]).decode, attrgetter("delta.reasoning")),
+)
+
+
+def plain_shape(event: bytes) -> Shape | None:
+    for shape in _SHAPES:
+        try:
+            shape.decode(event)
+        except (ValueError, RecursionError):
+            continue
+        return shape
+    return None
