@@ -44,6 +44,7 @@ class Reader:
     kept = b""  # bytes that the parent process should have, since they are too slow to decode here
     chunks = 0  # how many have carried output
     last_read_us = 0  # set before `finish`: when the last piece came
+    cut_short = False  # set before `finish`: the transport knows that the reply broke off
 
     def feed(self, data: bytes, at_us: int) -> int:
         """Return how many events `data` completed; several in one read may hide a late read."""

@@ -2,11 +2,13 @@
 
 import time
 import uuid
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from infermeter._server.audio import PCM, TOKEN_SOUND
 from infermeter._server.engine import Engine, Generation
 from infermeter._server.http import HttpRequest, Response, event, json_response
 from infermeter._server.text import cache_blocks, chat_tokens, reply_word
@@ -41,8 +43,14 @@ class Message(Struct):
         return self.content or ""
 
 
+class Voice(Struct):
+    format: Literal["wav", "pcm", "pcm16"] = "wav"
+
+
 class ChatBody(Body):
     messages: Annotated[list[Message], Meta(min_length=1)]
+    modalities: list[str] | None = None
+    audio: Voice | None = None
 
 
 class CompletionBody(Body):
@@ -57,12 +65,22 @@ async def models(request: HttpRequest, engine: Engine) -> Response:
 async def chat(request: HttpRequest, engine: Engine) -> Response:
     body = request.json(ChatBody)
     generation = start(body, chat_tokens([(message.role, message.text) for message in body.messages]), engine)
+    speaks, raw = "audio" in (body.modalities or ()), bool(body.audio and body.audio.format != "wav")
+
+    def sound(tokens: int) -> str:
+        return b64encode(TOKEN_SOUND * tokens if raw else PCM.wav(TOKEN_SOUND * tokens)).decode()
+
+    def message(text: str) -> dict[str, Any]:
+        said = {"audio": {"data": sound(generation.tokens), "transcript": text}} if speaks else {"content": text}
+        return {"message": {"role": "assistant", **said}}
+
     if body.stream:
         head = _head("chat.completion.chunk", body, engine)
         opening = {"delta": {"role": "assistant", "content": ""}}
-        return _streamed(head, body, generation, lambda text: {"delta": {"content": text}}, opening)
+        spoken = _sound_event(head, sound(1), raw) if speaks else b""
+        return _streamed(head, body, generation, lambda text: {"delta": {"content": text}}, opening, spoken)
     head = _head("chat.completion", body, engine)
-    return await _whole(head, generation, lambda text: {"message": {"role": "assistant", "content": text}})
+    return await _whole(head, generation, message)
 
 
 async def completions(request: HttpRequest, engine: Engine) -> Response:
@@ -101,6 +119,13 @@ def _choices(content: dict[str, Any], finish_reason: str | None = None) -> dict[
     return {"choices": [{"index": 0, **content, "finish_reason": finish_reason}]}
 
 
+def _sound_event(head: dict[str, Any], data: str, raw: bool) -> bytes:
+    """Raw samples go as OpenAI sends them, and WAV files as vLLM-Omni does."""
+    if raw:
+        return event(head | _choices({"delta": {"audio": {"data": data}}}))
+    return event(head | {"modality": "audio"} | _choices({"delta": {"content": data}}))
+
+
 async def _whole(head: dict[str, Any], generation: Generation, content: Callable[[str], dict[str, Any]]) -> Response:
     text = "".join([f" {reply_word(number)}" async for number in generation])
     return json_response(head | _choices(content(text), generation.finish_reason) | {"usage": usage(generation)})
@@ -112,13 +137,14 @@ def _streamed(
     generation: Generation,
     content: Callable[[str], dict[str, Any]],
     opening: dict[str, Any] | None = None,
+    with_each_token: bytes = b"",
 ) -> Response:
     async def events() -> AsyncIterator[bytes]:
         if opening:
             yield event(head | _choices(opening))
         async for number in generation:
             reason = generation.finish_reason if number + 1 == generation.sequence.output_tokens else None
-            yield event(head | _choices(content(f" {reply_word(number)}"), reason))
+            yield with_each_token + event(head | _choices(content(f" {reply_word(number)}"), reason))
         counted = body.stream_options and body.stream_options.include_usage
         yield (event(head | {"choices": [], "usage": usage(generation)}) if counted else b"") + b"data: [DONE]\n\n"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 
-from infermeter._server import kserve, openai
+from infermeter._server import audio, kserve, openai, pooling, typed_events
 from infermeter._server.engine import Engine
 from infermeter._server.http import HttpError, HttpRequest, Response
 
@@ -21,6 +21,12 @@ async def _metrics(request: HttpRequest, engine: Engine) -> Response:
 ROUTES: dict[tuple[str, str], Route] = {  # by method and a pattern of the path
     ("POST", "/v1/chat/completions"): openai.chat,
     ("POST", "/v1/completions"): openai.completions,
+    ("POST", "/v1/responses"): typed_events.responses,
+    ("POST", "/v1/messages"): typed_events.messages,
+    ("POST", "/v1/audio/speech"): audio.speech,
+    ("POST", "/v1/audio/transcriptions"): audio.transcription,
+    ("POST", "/v1/embeddings"): pooling.embeddings,
+    ("POST", "/v1/rerank"): pooling.rerank,
     ("GET", "/v1/models"): openai.models,
     ("GET", "/health"): _health,
     ("GET", "/metrics"): _metrics,

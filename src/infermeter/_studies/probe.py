@@ -1,19 +1,29 @@
 """Before the load: is the server there, which model does it serve, and which request fields does it honour?"""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import structs
 
+from infermeter._model.audio import COMPRESSED, load_decoder
 from infermeter._model.errors import MeasurementError
 from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.request import Request
 from infermeter._model.secrets import public_url
 from infermeter._model.target import ROUTES, Dialect, Target
+from infermeter._protocols import messages, speech, transcription
 from infermeter._studies.trial import Answer, Caller
 
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
+_LENGTH_FIELDS = {
+    "chat": ("max_tokens", "max_completion_tokens"),
+    "completions": ("max_tokens", "max_completion_tokens"),
+    "responses": ("max_output_tokens",),
+    "messages": ("max_tokens",),
+}
+_STREAM_FIELDS = {"speech": speech.STREAM_FIELDS, "transcription": transcription.STREAM_FIELDS}
+_LEAST_OUTPUT = {"responses": 16}  # OpenAI refuses less
 _LONG = Request(prompt="Count from 1 to 200, with commas between: 1, 2, 3,", output_tokens=16)
 _SHORT = Request(prompt="Answer with one word, yes or no: is water wet?", output_tokens=32)
 _TRIES = 3
@@ -25,6 +35,9 @@ class Probe:
 
     def __init__(self, target: Target, listener: Listener) -> None:
         self.target, self._listener = target, listener
+        name, version = messages.VERSION_HEADER
+        if target.api == "messages" and name not in map(str.lower, target.headers):  # its list of models needs it too
+            target = structs.replace(target, headers=target.headers | {name: version})
         self.callers = [Caller(target, endpoint) for endpoint in target.endpoints]
         self.fields: dict[str, str] = {}  # honoured, accepted (effect unknown), ignored or refused
         self.context_tokens: int | None = None
@@ -37,27 +50,41 @@ class Probe:
             caller.close()
 
     def run(self) -> None:
+        voice = self.target.extra_body.get("audio")
+        kind = voice.get("format") if isinstance(voice, dict) else self.target.extra_body.get("response_format")
+        if kind in COMPRESSED:
+            load_decoder(f"Audio as {kind}")
         if self.target.wait_ready_s:
             self._wait_ready()
         if self.target.probe or not self.target.models:
             self._find_model()
-        if self.target.probe and self.target.api in ("chat", "completions"):
-            self._find_dialect()
+        if self.target.probe and self.target.api in _LENGTH_FIELDS:
+            self._find_dialect(_LENGTH_FIELDS[self.target.api])
 
     def check(self, request: Request) -> None:
-        """One plain trial, for an API that has no fields to choose."""
-        if self.answers and not self.fields:
+        """Try a request of the workload itself, for an API that does not generate text from text."""
+        if not self.answers or self.target.api in _LENGTH_FIELDS:
+            return
+        if self.target.api in _STREAM_FIELDS and not self.target.dialect.details:
+            self._require(self._find_fields(request))
+        else:
             self._require(self._ask(self.target.dialect, request))
+        if self.answers:
+            self._check_the_rest(request)
 
     def count(self, request: Request) -> int | None:
         """The server's own count of a request's input tokens."""
         if not self.answers:
             return None
-        answer = self._ask(self.target.dialect, structs.replace(request, output_tokens=1))
+        least = _LEAST_OUTPUT.get(self.target.api, 1)
+        answer = self._ask(self.target.dialect, structs.replace(request, output_tokens=least))
         return answer.record.input_tokens if answer.record and answer.record.input_source == "server" else None
 
     def _models_page(self, caller: Caller) -> Answer:
-        return caller.fetch(caller.endpoint.path.removesuffix(ROUTES[self.target.api].removeprefix("/v1")) + "/models")
+        return self._page(caller, "/models")
+
+    def _page(self, caller: Caller, route: str) -> Answer:
+        return caller.fetch(caller.endpoint.path.removesuffix(ROUTES[self.target.api].removeprefix("/v1")) + route)
 
     def _wait_ready(self) -> None:
         deadline = time.monotonic() + self.target.wait_ready_s
@@ -93,22 +120,22 @@ class Probe:
         limits = [_context_tokens(entry) for entry in entries if entry["id"] in self.target.models]
         self.context_tokens = min(filter(None, limits), default=None)
 
-    def _find_dialect(self) -> None:
+    def _find_dialect(self, length_fields: tuple[str, ...]) -> None:
         dialect = Dialect(length_fields=(), ignore_eos=False, stream_options=False)
         answers = {}
-        for field in _LENGTH_FIELDS:
+        for field in length_fields:
             answers[field] = answer = self._ask(structs.replace(dialect, length_fields=(field,)), _LONG)
             if answer.status < 500 and answer.status not in (*_REFUSED, 429):
                 self._require(answer)
             self.fields[field] = _length_verdict(answer)
-        best = min(_LENGTH_FIELDS, key=lambda f: ["honoured", "accepted", "ignored", "refused"].index(self.fields[f]))
+        best = min(length_fields, key=lambda f: ["honoured", "accepted", "ignored", "refused"].index(self.fields[f]))
         if self.fields[best] == "refused":
             self._require(answers[best])
         if not self.answers:
             self.fields = {}
             return
         dialect = structs.replace(dialect, length_fields=(best,))
-        if self.target.stream:
+        if self.target.stream and self.target.api in ("chat", "completions"):
             answer = self._ask(structs.replace(dialect, stream_options=True), _LONG)
             counted = bool(answer.record and answer.record.output_source == "server" and answer.record.output_tokens)
             self.fields["stream_options"] = _verdict(answer, counted)
@@ -119,14 +146,37 @@ class Probe:
             self.fields["ignore_eos"] = _verdict(answer, _reached_limit(answer, _SHORT))
             dialect = structs.replace(dialect, ignore_eos=_worked(answer))
         self.target = structs.replace(self.target, dialect=dialect)
-        self._check_the_rest()
+        self._check_the_rest(_LONG)
 
-    def _check_the_rest(self) -> None:
+    def _find_fields(self, request: Request) -> Answer:
+        """Keep the first fields that the server takes. If it takes none, give its answer to the barest request."""
+        barest = None
+        for voice in self._voices():
+            for streaming in _STREAM_FIELDS[self.target.api] if self.target.stream else ({},):
+                dialect = Dialect(details={"fields": streaming | voice})
+                if (answer := self._ask(dialect, request)).status not in _REFUSED:
+                    self.target = structs.replace(self.target, dialect=dialect)
+                    self.fields = dict.fromkeys(streaming | voice, "accepted") if _worked(answer) else {}
+                    return answer
+            barest = barest or answer
+        return barest or answer
+
+    def _voices(self) -> Iterator[dict[str, str]]:
+        """The server's default, the first that it lists, and then one of OpenAI's, which has no default."""
+        yield {}
+        if self.target.api == "speech" and "voice" not in self.target.extra_body:
+            page = self._page(self.callers[0], "/audio/voices").document
+            listed = page.get("voices") if isinstance(page, dict) else None
+            if isinstance(listed, list) and listed and isinstance(listed[0], str):
+                yield {"voice": listed[0]}
+            yield {"voice": "alloy"}
+
+    def _check_the_rest(self, request: Request) -> None:
         """Every further model and server must answer too."""
         for model in self.target.models[1:]:
-            self._require(self._ask(self.target.dialect, _LONG, model=model))
+            self._require(self._ask(self.target.dialect, request, model=model))
         for caller in self.callers[1:]:
-            self._require(self._ask(self.target.dialect, _LONG, caller=caller), caller)
+            self._require(self._ask(self.target.dialect, request, caller=caller), caller)
         if self._listed and (unlisted := [model for model in self.target.models if model not in self._listed]):
             message = f"The server answers to {unlisted[0]!r} but lists {self._listing}, so it may ignore --model."
             self.warnings.append(Note("model_not_listed", message))
@@ -141,6 +191,8 @@ class Probe:
                 break
             self._listener.say(f"A trial request failed ({_describe(answer)}); trying again")
             time.sleep(0.2)
+        if answer.record and answer.record.audio and not answer.record.audio.frames:
+            load_decoder("The server answers with compressed audio, which")
         return answer
 
     def _require(self, answer: Answer, caller: Caller | None = None) -> None:
@@ -170,6 +222,8 @@ class Probe:
             return "If the server is still loading, add --wait-ready 5m."
         if "chat template" in said or "chat_template" in said:
             return "A base model has no chat template: use --api completions."
+        if "voice" in said or "speaker" in said:
+            return """Name one of the server's voices with --extra-body '{"voice": "NAME"}'."""
         if "model" in said or (self._listed and not set(self.target.models) <= set(self._listed)):
             return "Check --model." + (f" The server lists {self._listing}." if self._listed else "")
         if answer.status in _REFUSED:

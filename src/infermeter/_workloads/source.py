@@ -15,6 +15,7 @@ from infermeter._workloads.contents import Content, open_content
 from infermeter._workloads.habits import WithHabits
 from infermeter._workloads.media import Media, open_image, open_sound
 from infermeter._workloads.mix import Mix
+from infermeter._workloads.other_apis import open_inputs
 from infermeter._workloads.setting import Setting
 from infermeter._workloads.tokenizer import vocabulary
 from infermeter._workloads.words import derive
@@ -29,6 +30,7 @@ class _Part(Struct, frozen=True):
     spec: WorkloadSpec
     content: Content
     media: list[Media]
+    for_api: Callable[[Workload, Setting], Workload]
 
 
 class Source:
@@ -83,7 +85,7 @@ class Source:
                 exact=exact and not (self._spec.cohorts and "tools" in self._spec.cohorts[place].body),
                 warmups=own_warmups,
             )
-            workload = part.content.workload(setting)
+            workload = part.for_api(part.content.workload(setting), setting)
             if part.media or part.spec.think_s or part.spec.give_up_s:
                 workload = WithHabits(workload, setting, part.media)
             return workload
@@ -133,4 +135,4 @@ def _open_part(spec: WorkloadSpec) -> _Part:
         raise InputError(f"--batch-size has no effect on --api {spec.api}. For several at once, use --concurrency.")
     content = open_content(spec)
     content = content.within(spec.context_tokens) if spec.context_tokens else content
-    return _Part(spec, content, [*map(open_image, spec.images), *map(open_sound, sounds)])
+    return _Part(spec, content, [*map(open_image, spec.images), *map(open_sound, sounds)], open_inputs(spec))

@@ -1,0 +1,94 @@
+"""WAV as servers stream it: cut at any byte, with sizes that may be placeholders, and one file after another."""
+
+import re
+import struct
+
+from infermeter._model.audio import ENCODINGS, Pcm
+
+OPENING = re.compile(rb"(RIFF|RF64)....WAVE", re.DOTALL)
+_PLACEHOLDER = 1_000_000_000  # a writer that cannot seek states a size at least this large, or none
+_EXTENSIBLE = 0xFFFE
+_MAX_FORMAT_BYTES = 1024
+_ENCODING_OF = {layout: name for name, layout in ENCODINGS.items()}
+_TRAILERS = (b"RIFF", b"RF64", b"LIST", b"JUNK", b"PEAK", b"id3 ", b"ID3 ", b"cue ", b"fact", b"smpl", b"bext", b"iXML")
+
+
+class WavParser:
+    """Keeps no more than a header's few bytes. Raises ValueError on what is not WAV."""
+
+    def __init__(self) -> None:
+        self.pcm: Pcm | None = None
+        self.missing = 0  # bytes of samples that the header has stated and that have not come
+        self._endless = self._after_data = False
+        self._held = b""
+        self._skip = self._pad = 0
+        self._room = 0  # what the file's stated size leaves for further chunks
+
+    def feed(self, data: bytes) -> bytes:
+        """The samples in `data`."""
+        if OPENING.match(data):  # a new file, whatever the last one's header promised
+            self._endless, self._held, self.missing, self._skip = False, b"", 0, 0
+        elif self._endless:
+            return data
+        data, at, samples = self._held + data, 0, []
+        while at < len(data):
+            if self._endless or self.missing:
+                samples.append(data[at:] if self._endless else data[at : at + self.missing])
+                self.missing = max(0, self.missing - len(samples[-1]))
+                at += len(samples[-1])
+            elif self._skip:
+                at, self._skip = at + self._skip, max(0, at + self._skip - len(data))
+            elif self._pad:  # an odd chunk should be followed by a zero, which some writers leave out
+                at, self._pad = at + (data[at] == 0), 0
+            elif (used := self._chunk(data[at : at + 8 + _MAX_FORMAT_BYTES])) is None:
+                break
+            else:
+                at += used
+        self._held = data[at:]
+        return b"".join(samples)
+
+    def _chunk(self, head: bytes) -> int | None:
+        """Take in the start of a chunk; return the bytes used, or None if more are needed."""
+        name, size = head[:4], int.from_bytes(head[4:8], "little")
+        printable = re.fullmatch(rb"[ -~]*", name)
+        if self._after_data and not (self._room >= 8 and printable):
+            self._endless = not any(trailer.startswith(name) for trailer in _TRAILERS)
+            if self._endless:  # the header stated no size, or only that of the first piece
+                return 0
+        if not printable:
+            raise ValueError("its WAV header is damaged")
+        if len(head) < 8:
+            return None
+        if name in (b"RIFF", b"RF64"):
+            if len(head) < 12:
+                return None
+            self._after_data, self._room = False, size - 4 if size < _PLACEHOLDER else 0
+            return 12
+        if name == b"fmt ":
+            if not 16 <= size <= _MAX_FORMAT_BYTES:
+                raise ValueError("its WAV header is damaged")
+            if len(head) < 8 + size:
+                return None
+            self._take_format(head[8 : 8 + size])
+        self._room -= 8 + size + size % 2
+        self._pad = size % 2
+        if name != b"data":
+            self._skip = size
+        elif not self.pcm:
+            raise ValueError("its WAV header states no format")
+        elif size >= _PLACEHOLDER:
+            self._endless, self._pad = True, 0
+        else:
+            self.missing, self._after_data, self._room = size, True, self._room if size else 0
+        return 8
+
+    def _take_format(self, layout: bytes) -> None:
+        tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", layout)
+        if tag == _EXTENSIBLE:
+            tag = int.from_bytes(layout[24:26], "little")
+        pcm = Pcm(_ENCODING_OF.get((tag, (bits + 7) // 8), ""), rate, channels)
+        if not pcm.plausible:
+            raise ValueError(f"its WAV header states format {tag}, {bits} bits, {rate} Hz and {channels} channels")
+        if self.pcm not in (None, pcm):
+            raise ValueError("its format changes midway")
+        self.pcm = pcm

@@ -1,0 +1,153 @@
+"""The sound of one reply, from whatever carries it: how much has come, and when."""
+
+import re
+from binascii import a2b_base64
+from typing import Any
+
+import msgspec
+
+from infermeter._io.wav import OPENING, WavParser
+from infermeter._model.audio import COMPRESSED, Compressed, Pcm, parse_audio_format
+from infermeter._model.record import Audio, Record
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.sse import too_large
+
+SNIFF_BYTES = 12
+_COMPRESSED_OPENING = re.compile(rb"fLaC|OggS\x00\x02|ID3[\x02-\x04]\x00")
+_KINDS = {"mpeg": "mp3", "mpga": "mp3", "x-wav": "wav", "wave": "wav", "vnd.wave": "wav", "x-flac": "flac"}
+_PIECE_OVERHEAD = 100  # bytes that keeping one more piece costs
+
+
+def undecodable(reason: object) -> ReplyError:
+    return ReplyError("bad_audio", f"The audio cannot be decoded: {reason}.")
+
+
+def opens_file(data: bytes) -> bool:
+    return bool(OPENING.match(data) or _COMPRESSED_OPENING.match(data))
+
+
+class Sound:
+    """Samples are counted and dropped. Only a compressed reply, or one that is to be saved, is kept."""
+
+    def __init__(self, call: Call) -> None:
+        asked = parse_audio_format(call.target.audio_format) if call.target.audio_format else None
+        self._raw, self._stated = (asked, True) if isinstance(asked, Pcm) else (Pcm(), False)
+        self._asked_raw = self._stated
+        self._kind = ""  # what the reply calls its format; its first bytes count for more
+        self._limit = call.target.max_event_bytes
+        self._samples = bytearray() if 0 <= call.conversation < call.target.save_audio else None
+        self._opening: list[tuple[bytes, int]] | None = []  # until there is enough to tell the format
+        self._wav: WavParser | None = None
+        self._files: list[Compressed] = []
+        self._bytes = self._frames = self._first_us = self._last_us = self._underrun_us = 0
+        self.pieces = 0  # that held sound
+
+    def describe(self, kind: object = None, rate: Any = None, channels: Any = None, bits: Any = None) -> None:
+        """What the reply says of its format outside the sound itself. The first word on it stands."""
+        if self._opening is None:
+            return
+        if kind:
+            self._kind = _KINDS.get(str(kind), str(kind))
+        if rate:
+            encoding = {"16": "pcm_s16le", "24": "pcm_s24le"}.get(str(bits), self._raw.encoding)
+            try:
+                raw = Pcm(encoding, int(rate), int(channels or self._raw.channels))
+            except (TypeError, ValueError, OverflowError):
+                return
+            if raw.plausible:
+                self._raw, self._stated = raw, True
+
+    def feed_base64(self, text: str, at_us: int) -> None:
+        try:
+            data = a2b_base64("".join(text.split()) if "\n" in text else text, strict_mode=True)
+        except ValueError as error:
+            raise undecodable(f"it is not base64 ({error})") from None
+        self.feed(data, at_us)
+
+    def feed(self, data: bytes, at_us: int) -> None:
+        if self._opening is None:
+            self._take(data, at_us)
+        elif data:
+            self._opening.append((data, at_us))
+            if sum(len(piece) for piece, _ in self._opening) >= SNIFF_BYTES:
+                self._begin(self._opening)
+
+    def finish(self, *, whole: bool) -> bytes:
+        """Return what the parent process should have. `whole` says that the reply's end was a proper one."""
+        if self._opening:
+            self._begin(self._opening)
+        if self._files:
+            return msgspec.msgpack.encode(self._files)
+        if not self._frames:
+            raise ReplyError("no_output", "The reply held no audio samples.")
+        if self._wav and self._wav.missing and not whole:
+            raise ReplyError("truncated", f"The audio ended {self._wav.missing:,} bytes before its stated size.")
+        if self._samples is None:
+            return b""
+        del self._samples[len(self._samples) - len(self._samples) % self._pcm.frame_bytes :]
+        return self._pcm.wav(bytes(self._samples))
+
+    def fill(self, record: Record) -> None:
+        """Of a compressed reply, the parent process fills in the frames and the rate."""
+        if self._files and record.status == "ok":
+            record.audio = Audio(frames=0, rate=0, first_us=0, last_us=0)
+        elif self._frames:
+            record.audio = Audio(
+                frames=self._frames,
+                rate=self._pcm.rate,
+                first_us=self._first_us,
+                last_us=self._last_us,
+                underrun_us=self._underrun_us,
+                assumed=not (self._wav or self._stated),
+            )
+            if self._wav and self._wav.missing:
+                record.flags.append("short_wav")
+
+    @property
+    def _pcm(self) -> Pcm:
+        return (self._wav and self._wav.pcm) or self._raw
+
+    def _begin(self, pieces: list[tuple[bytes, int]]) -> None:
+        start, self._opening = b"".join(piece[:SNIFF_BYTES] for piece, _ in pieces), None
+        # MP3 has no signature that raw samples could not start with, so there the label decides.
+        if OPENING.match(start):
+            self._wav = WavParser()
+        elif _COMPRESSED_OPENING.match(start) or self._kind in COMPRESSED:
+            self._files = [Compressed()]
+        elif self._kind in ("aac", "mp4", "webm"):
+            raise undecodable(f"it is {self._kind}; ask for wav, pcm, mp3, flac or opus")
+        elif start.startswith(b"RIF") or (self._kind == "wav" and not self._asked_raw):
+            raise undecodable("it has no WAV header. If it is raw samples, state their --audio-format")
+        for piece, at_us in pieces:
+            self._take(piece, at_us)
+
+    def _take(self, data: bytes, at_us: int) -> None:
+        if self._files:
+            return self._keep(data, at_us)
+        try:
+            data = self._wav.feed(data) if self._wav else data
+        except ValueError as error:
+            raise undecodable(error) from None
+        if self._samples is not None and len(self._samples) < self._limit:
+            self._samples += data
+        self._bytes += len(data)
+        pcm = self._pcm
+        if (frames := self._bytes // pcm.frame_bytes) > self._frames:
+            if not self._frames:
+                self._first_us = at_us
+            self._underrun_us = max(self._underrun_us, at_us - self._first_us - self._frames * 10**6 // pcm.rate)
+            self._frames, self._last_us = frames, at_us
+            self.pieces += 1
+        return None
+
+    def _keep(self, data: bytes, at_us: int) -> None:
+        if not data:
+            return
+        if self._files[-1].pieces and _COMPRESSED_OPENING.match(data):
+            self._files.append(Compressed())
+        self._files[-1].pieces.append(data)
+        self._files[-1].at_us.append(at_us)
+        self.pieces += 1
+        self._bytes += len(data) + _PIECE_OVERHEAD
+        if self._bytes > self._limit:
+            raise too_large(self._limit)
