@@ -59,6 +59,18 @@ def test_runs_at_one_load_are_repeats_only_on_request(imported):
     assert (point.figure("output_tps"), point.spread["output_tps"].max, point.requests.ok) == (100, 120, 30)
 
 
+def test_a_production_summary_is_an_observation_and_stands_alone(imported):
+    summary = {
+        "window": {"start_utc": "2026-01-01T00:00:00Z", "end_utc": "2026-01-01T01:00:00Z"},
+        "aggregates": {"output": {"series": [{"labels": {"replica": "r"}, "value": 7200}]}},
+    }
+    result = imported(summary)
+    assert (result.kind, result.replicas[0].metrics["total_output_tokens"]) == ("observed", 7200)
+    assert result.provenance[0]["format"] == "production-summary"
+    with pytest.raises(InputError, match="Import it alone"):
+        imported(vllm_run(), summary)
+
+
 def test_a_secret_in_metadata_is_hidden(imported):
     result = imported(vllm_run(api_key="sk-made-up-1"), vllm_run(api_key="sk-made-up-2"))
     assert "sk-made-up" not in json.dumps(result.to_dict())

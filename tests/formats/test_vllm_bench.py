@@ -38,6 +38,7 @@ def record(sent_ms, *chunks_ms, **changes):
             {"top_k": 3, "temperature": 1, "extra_body": '{"top_k": 4}'},
             {"extra_body": '{"temperature": 1, "top_k": 4}'},
         ),
+        ({"backend": "openai-embeddings", "num_prompts": 10, "random_batch_size": 4}, {"requests": 3, "batch_size": 4}),
         ({"model": "org/m", "served_model_name": "m"}, {"model": "m"}),
     ],
 )

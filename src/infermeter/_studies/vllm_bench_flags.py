@@ -231,6 +231,8 @@ def _url(flags: VllmFlags, api: str) -> str:
 
 def _load(flags: VllmFlags, dataset: str) -> dict[str, Any]:
     requests = parse_count(flags.get("num_prompts", DEFAULT_PROMPTS), "--num-prompts")
+    if dataset.startswith("random"):  # vLLM counts the texts, not the batches
+        requests = math.ceil(requests / parse_count(flags.get("random_batch_size", 1), "--random-batch-size"))
     limit = parse_count(flags["max_concurrency"], "--max-concurrency") if "max_concurrency" in flags else None
     rate, shape = finite(flags, "request_rate", "inf"), finite(flags, "burstiness", "1")
     if dataset == "timed_trace":
@@ -280,7 +282,7 @@ def _workload(flags: VllmFlags, dataset: str) -> dict[str, Any]:
         "input_tokens": _lengths(length("random_input_len", 1024, "input_len"), input_ratio, prefix),
         "output_tokens": _lengths(length("random_output_len", 128, "output_len"), output_ratio, 0),
         "prefix_tokens": prefix or None,
-        "batch": batch if (batch := length("random_batch_size", 1)) > 1 else None,
+        "batch_size": batch if (batch := length("random_batch_size", 1)) > 1 else None,
     }
 
 

@@ -21,8 +21,13 @@ def render(result: Result) -> str:
     blocks = [f"## {markdown_text(title)} ({result.kind}{'' if result.complete else ', partial'})"]
     blocks += [markdown_text(note.message) for note in result.findings]
     warnings = [note.message for note in result.warnings]
+    by_code: dict[str, list[tuple[str, str]]] = {}
     for name, point in zip(names, result.points, strict=True):
-        warnings += [f"{name}: {note.message}" for note in point.warnings]
+        for note in point.warnings:
+            by_code.setdefault(note.code, []).append((name, note.message))
+    for (name, message), *others in by_code.values():
+        also = f" Also at {'; '.join(other for other, _ in others)}." if others else ""
+        warnings.append(f"{name}: {message}{also}")
     blocks.append("\n".join(f"- **Warning:** {markdown_text(message)}" for message in warnings))
     rows = [_point_cells(name, point) for name, point in zip(names, result.points, strict=True)]
     rows += [{"Pool": pool.name} | _figure_cells(pool.metrics) for pool in result.pools]
@@ -33,7 +38,8 @@ def render(result: Result) -> str:
         for name, point in zip(names, result.points, strict=True)
         for rule in (point.slo.rules if point.slo else ())
     ]
-    blocks += map(_table, (rows, replicas, rules))
+    intervals = any(spread.high is not None for point in result.points for spread in point.spread.values())
+    blocks += [_table(rows), "In parentheses: 95% intervals." if intervals else "", _table(replicas), _table(rules)]
     if result.command:
         blocks.append(f"To repeat it:\n\n    {printable(result.command)}")
     return "\n\n".join(filter(None, blocks)) + "\n"

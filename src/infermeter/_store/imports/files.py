@@ -14,6 +14,7 @@ from infermeter._io.table import MAX_TITLE_LINES, find_header
 from infermeter._io.text import json_values, open_text
 from infermeter._model.errors import InputError
 from infermeter._model.result import Result
+from infermeter._store import production_hour
 from infermeter._store.folder import load_result
 from infermeter._store.imports import (
     aiperf,
@@ -64,6 +65,7 @@ _SIGNS = {
     "mean_input_tokens": "a summary of LLMPerf",
     "end_to_end_latency_s": "LLMPerf's list of responses",
     "median_decode_tps": "a sweep-json file",
+    "sample_scope": "a production summary",
     "schemaVersion": "a study-json file",
     "experiments": "a raw profile of perf_analyzer or GenAI-Perf; the summary beside it can be imported",
     "request_start_ns": "AIPerf's list of requests; profile_export_aiperf.json beside it can be imported",
@@ -96,7 +98,7 @@ def import_files(paths: list[Path], *, as_repeats: bool = False) -> Result:
         if isinstance(found, Result):
             if len(paths) > 1:
                 raise InputError(f"{path} is an observation, which has no place in a sweep. Import it alone.")
-            return structs.replace(found, provenance=[provenance[digest] | dict(*found.provenance[:1])])
+            return structs.replace(found, provenance=[provenance[digest]])
         if len(runs := runs + found) > MAX_RUNS:
             raise InputError(f"{path} takes the import past its limit of {MAX_RUNS:,} runs. Import fewer at a time.")
         provenance[digest] |= {"runs": len(found)} | {key: value for key, value in found[0].declared.items() if value}
@@ -128,6 +130,9 @@ def _read(path: Path, head: str) -> tuple[str, list[Run] | Result]:
 
 def _read_json(path: Path, documents: list[tuple[int, Any]], head: str) -> tuple[str, list[Run] | Result]:
     line, first = documents[0]
+    if len(documents) == 1 and production_hour.looks_like(first):
+        with _reading(path, str(path), "production-summary"):
+            return "production-summary", production_hour.read(first)
     if isinstance(first, dict) and "schema_version" in first and "kind" in first:
         load_result(path)  # says so if it is damaged, or of a newer version
         raise InputError(f"{path} is a result of infermeter. Give its folder to report, compare, export or fit.")
