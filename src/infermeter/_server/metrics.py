@@ -40,8 +40,8 @@ class Metrics:
             "num_gpu_blocks": profile.kv_tokens // BLOCK_TOKENS,
         }
         Gauge("vllm:cache_config_info", "The KV cache's settings.", config, registry=registry).labels(**config).set(1)
-        gauge("num_requests_running", "Requests in the batch.").set_function(lambda: len(scheduler.running))
-        gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: len(scheduler.waiting))
+        gauge("num_requests_running", "Requests in the batch.").set_function(lambda: scheduler.occupancy()[0])
+        gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: scheduler.occupancy()[1])
         gauge("kv_cache_usage_perc", "Share in use.").set_function(lambda: scheduler.used_tokens / profile.kv_tokens)
 
         self.preemptions = counter("num_preemptions", "Sequences put back in the queue for want of KV cache.")

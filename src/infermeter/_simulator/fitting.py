@@ -34,6 +34,7 @@ _BATCHED_TOKENS = (8192, 2048)  # the engines' usual defaults
 _EVIDENCE = 4.0  # what a less likely explanation must gain, in squared tolerances
 _OUTLIER = 2.0  # tolerances, past which a figure is not followed any harder
 _ROUNDS = 6
+_ZOOMS = 8
 _SEARCH_REQUESTS, _FINAL_REQUESTS = 400, 1200  # simulated per point, so that the luck of one run does not count
 
 
@@ -71,7 +72,7 @@ class Fitter:
             return self._settle(cases, free)
         limited = self._with_options(cases, self._with_limit(cases, free._replace(spread=spreads[0]), shown), spreads)
         # A limit that no telemetry shows must explain most of the misfit, or noise would pass for one.
-        wins = limited.cost < free.cost + _EVIDENCE if shown else 2 * limited.cost + _EVIDENCE < free.cost
+        wins = limited.cost < 2 * free.cost + _EVIDENCE if shown else 2 * limited.cost + _EVIDENCE < free.cost
         return self._settle(cases, limited if wins else free)
 
     def refit(self, cases: Sequence[Case], whole: Solution) -> Solution:
@@ -113,7 +114,7 @@ class Fitter:
         lowest = min(highest, max(_surely_ran(case) for case in cases))
         found = _search(lambda value: solve("max_seqs", value), lowest, highest)
         tokens = max(self.replay(case, found.profile, found.spread).log.kv_tokens.max() for case in cases)
-        by_memory = _search(lambda value: solve("kv_tokens", value), round(0.8 * tokens), round(1.1 * tokens), 2)
+        by_memory = _search(lambda value: solve("kv_tokens", value), round(0.8 * tokens), round(1.1 * tokens))
         # People set a round number of sequences; the KV cache ends where it ends.
         is_round = found.profile.max_seqs <= 16 or found.profile.max_seqs % 16 == 0
         return by_memory if shown or by_memory.cost < found.cost + (-1 if is_round else 1) * _EVIDENCE else found
@@ -190,10 +191,10 @@ def _best(solutions: Iterable[Solution]) -> Solution:
     return min(solutions, key=lambda solution: solution.cost)
 
 
-def _search(solve: Callable[[int], Solution], low: int, high: int, zooms: int = 6) -> Solution:
+def _search(solve: Callable[[int], Solution], low: int, high: int) -> Solution:
     """A grid of five, narrowed around its best, down to whole numbers or 1%."""
     tried: dict[int, Solution] = {}
-    for _ in range(zooms):
+    for _ in range(_ZOOMS):
         grid = sorted({max(1, round(value)) for value in np.geomspace(max(1, low), max(1, high), 5)})
         tried |= {value: solve(value) for value in grid if value not in tried}
         if high - low <= max(2, 0.04 * low):

@@ -21,7 +21,7 @@ from infermeter._simulator.simulate import lengths_of, simulate
 from infermeter._simulator.trust import slow_and_fast
 from infermeter._workloads.source import Source
 
-_LUCK_KEYS = ["output_tps", "ttft_ms.mean", "tpot_ms.mean", "e2e_ms.mean"]
+_LUCK_KEYS = ["output_tps", "ttft_ms.mean", "tpot_ms.mean"]
 _LUCK_REQUESTS = 3000
 _SAMPLED_REQUESTS = 200
 
@@ -107,7 +107,7 @@ def with_intervals(point: Point, ends: tuple[Point, Point]) -> Point:
     for name in point.metrics:
         for key in [f"{name}.{statistic}" for statistic in STATISTICS] if name in DISTRIBUTIONS else [name]:
             if point.figure(key) is not None:
-                values = [value for other in (point, *ends) if (value := other.figure(key)) is not None]
+                values = [float(value) for other in (point, *ends) if (value := other.figure(key)) is not None]
                 spread[key] = Spread(low=min(values), high=max(values))
     others = [{part.cohort: part for part in end.cohorts} for end in ends]
     cohorts = [with_intervals(p, (others[0].get(p.cohort, p), others[1].get(p.cohort, p))) for p in point.cohorts]

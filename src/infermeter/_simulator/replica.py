@@ -92,7 +92,7 @@ class Replica:
 
     def end(self) -> list[Sequence]:
         scheduler, batch, steps = self.scheduler, self._batch, self._steps
-        state = len(scheduler.running), len(scheduler.waiting), scheduler.used_tokens + steps * batch.decoding
+        state = *scheduler.occupancy(), scheduler.used_tokens + steps * batch.decoding
         self._rows.extend((self._start, self.due, scheduler.step, steps, *batch[:4], *state))
         self.due, self._steps = math.inf, 0
         return scheduler.advance(steps)

@@ -65,6 +65,18 @@ class Scheduler:
     def used_tokens(self) -> int:
         return self._private_tokens + self._cache.held_tokens
 
+    def occupancy(self) -> tuple[int, int]:
+        """Running and waiting. One that has a seat and room runs, even if its prompt must wait for a later step."""
+        running, waiting = len(self.running), len(self.waiting)
+        if waiting and running < self.profile.max_seqs:
+            first = self.waiting[0]
+            room = (self.profile.kv_tokens - self.used_tokens - self._decoding) // (
+                first.prompt_tokens + first.generated
+            )
+            seated = max(0, min(waiting, self.profile.max_seqs - running, room))
+            return running + seated, waiting - seated
+        return running, waiting
+
     def fits(self, tokens: int) -> bool:
         """Only a sequence whose prompt and reply fit together may be added."""
         return tokens <= self.profile.kv_tokens
@@ -134,7 +146,8 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         tokens = sequence.prompt_tokens + sequence.generated
-        cached, in_use = self._cache.match(sequence.blocks, tokens - 1)  # the last token is always computed
+        cached, in_use = self._cache.match(sequence.blocks, tokens)
+        cached = min(cached, tokens - 1)  # the last token is always computed
         if self.used_tokens + self._decoding + tokens - in_use > self.profile.kv_tokens:
             return None
         self.running[self.waiting.popleft()] = None
@@ -164,7 +177,7 @@ class Scheduler:
             grown, sequence.since = self.step - sequence.since - 1, None
             self._decoding -= 1
             self._context -= sequence.computed + grown
-        self._share(sequence, sequence.computed + grown)
+            self._share(sequence, sequence.prompt_tokens + sequence.generated)
         self._private_tokens -= sequence.reserved + grown - sequence.held_tokens
         self._cache.release(sequence.blocks[: sequence.held_blocks])
         sequence.held_blocks = sequence.held_tokens = 0

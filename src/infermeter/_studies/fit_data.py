@@ -195,5 +195,5 @@ def _signs_of_several(result: Result) -> Iterator[str]:
     if isinstance(pages, list) and len(pages) > 1:
         yield "it has several metrics pages"
     notes = [*result.warnings, *(note for point in result.points for note in point.warnings)]
-    if any("balancer" in note.code for note in notes):
+    if any(note.code == "changing_processes" for note in notes):
         yield "its URL answered from changing processes, as a load balancer does"

@@ -23,9 +23,10 @@ from infermeter._store.model_file import load_model
 from infermeter._studies.capacity_trial import judge
 from infermeter._studies.outline import new_result
 from infermeter._studies.plan_fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
-from infermeter._studies.predict import judged, prediction, source_of
+from infermeter._studies.predict import judged, prediction
 from infermeter._studies.run import parse_specs
 from infermeter._studies.session import Saved
+from infermeter._workloads.source import open_source
 
 _CONFIRM_S, _CONFIRM_REQUESTS, _CONFIRM_LIFETIMES = 60, 200, 10
 _OWN_FLAGS = (*FleetFlags.__annotations__, "seed")
@@ -45,7 +46,7 @@ def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
     spec, *others = parse_specs(cast(RunFlags, flags), seed)
     if others:
         raise InputError("A plan is for one demand. Give one rate and one length of each kind, or a distribution.")
-    source = source_of(spec.workload)
+    source = open_source(spec.workload, "chat")
     folder = ResultFolder.create(flags.get("out"), "plan")
     try:
         demand = Demand(model, spec, source, cast(Routing, routing))

@@ -26,7 +26,7 @@ from infermeter._workloads.source import Source
 MAX_REPLICAS = 100_000
 MOST_SIMULATED = 8  # a larger fleet is a row of such groups, which gives away a little of what routing can gain
 MOST_TRACE_ROWS = 10_000
-_FEWEST_REQUESTS, _MOST_REQUESTS = 2000, 20_000
+_FEWEST_REQUESTS, _MOST_REQUESTS = 3000, 20_000
 _LIFETIMES = 15  # of a request, that a trial lasts so that a growing queue shows
 _IDLEST = 0.01  # the share of time that a replica is busy, below which more replicas change nothing
 
@@ -52,7 +52,7 @@ class Demand:
         self.rps = mean_rate(spec.load, workload)
         self.profile = profile_for(model, workload)
         self.trace = _busiest(workload, spec) if spec.load.shape == "trace" else None
-        self._points: dict[tuple[Profile, int, int], Point] = {}
+        self._points: dict[tuple[Profile, int], Point] = {}
         busy = self._closed_loop(self.profile, model.peak_running)
         if not (e2e_ms := busy.figure("e2e_ms.mean")):
             raise InputError("No request of this workload fits into the model's KV cache. Use shorter ones.")
@@ -67,7 +67,7 @@ class Demand:
         """The capacity search finds the highest level that passes, so here a fleet passes by being too small."""
 
         def attempt(replicas: float, repeat: int) -> Trial:
-            return Trial(level=replicas, met=not judge(self.point(profile, int(replicas), repeat)).met)
+            return Trial(level=replicas, met=not judge(self.point(profile, int(replicas))).met)
 
         if not judge(self.alone(profile)).met:
             return None
@@ -76,11 +76,10 @@ class Demand:
         found = find_capacity(attempt, Search(start=first, highest=most, passes=1))
         return None if found.failing_level is None else int(found.failing_level)
 
-    def point(self, profile: Profile, replicas: int, repeat: int = 0) -> Point:
-        key = profile, replicas, 0 if self.trace else repeat
-        if key not in self._points:
+    def point(self, profile: Profile, replicas: int) -> Point:
+        if (key := (profile, replicas)) not in self._points:
             simulated = replicas if self.trace else min(replicas, MOST_SIMULATED)
-            spec = structs.replace(self._spec, repeat=key[2], config={"replicas": simulated})
+            spec = structs.replace(self._spec, config={"replicas": simulated})
             if not self.trace:
                 rate = float(f"{self.rps * simulated / replicas:.4g}")
                 spec = structs.replace(spec, load=structs.replace(spec.load, level=rate), extent=self._extent(rate))

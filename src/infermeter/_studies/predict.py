@@ -7,13 +7,13 @@ from typing import Any, cast
 import msgspec
 from msgspec import structs
 
+from infermeter._metrics.diagnosis import mark_knees
 from infermeter._metrics.repeats import gather
 from infermeter._model.fitted import UNLIMITED, Anchor, Fitted
 from infermeter._model.flags import RunFlags
 from infermeter._model.note import Note
 from infermeter._model.result import Point, Result
 from infermeter._model.units import parse_count
-from infermeter._model.workload import WorkloadSpec
 from infermeter._simulator.forecast import Forecast, forecast
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
@@ -33,19 +33,16 @@ def predict(path: Path, flags: Mapping[str, Any]) -> Saved:
     model, seed = load_model(path), parse_count(flags.get("seed", 0), "--seed", zero=True)
     specs = parse_specs(cast(RunFlags, flags), seed)
     sources = {msgspec.json.encode(spec.workload): spec.workload for spec in specs}
-    opened = {key: source_of(workload) for key, workload in sources.items()}
+    opened = {key: open_source(workload, "chat") for key, workload in sources.items()}
     folder = ResultFolder.create(flags.get("out"), "predict")
     try:
         points = [judged(model, forecast(model, spec, opened[msgspec.json.encode(spec.workload)])) for spec in specs]
-        result = prediction(model, "predict", path, flags, list(opened.values()), points=gather(points), seed=seed)
+        points = mark_knees(gather(points))
+        result = prediction(model, "predict", path, flags, list(opened.values()), points=points, seed=seed)
         folder.save(result)
     finally:
         folder.discard_if_empty()
     return Saved(result, folder)
-
-
-def source_of(workload: WorkloadSpec) -> Source:
-    return open_source(workload, "chat").fit_context(None)
 
 
 def prediction(
@@ -57,7 +54,7 @@ def prediction(
         warnings.append(
             Note("simulated_data", "The model was fitted on simulated data, so it describes no real server.")
         )
-    if any(source.spec.images or source.spec.audio for source in sources):
+    if flags.get("image") or flags.get("audio"):
         warnings.append(Note("media_ignored", "The model knows only text, so images and sound cost nothing in it."))
     described = [source.describe() for source in sources]
     return new_result(
@@ -99,8 +96,6 @@ def _gaps(model: Fitted, point: Point, place: Anchor) -> Iterator[str]:
         yield f"{running} sequences run at once, against at most {model.peak_running}, so it may run into a limit"
     elif place.running < span("running")[0] / _NEAR:
         yield f"{place.running:.1f} sequences run on average, against at least {span('running')[0]:.1f}"
-    elif point.server.get("peak_waiting", 0) > max(4, running) * 2 and not model.limit:
-        yield "a long queue forms, which no fitted point had"
     for name, words in (("input_tokens", "prompts"), ("output_tokens", "replies")):
         (low, high), tokens = span(name), getattr(place, name)
         if not low / _NEAR <= tokens <= high * _NEAR and (model.input_known or words == "replies"):

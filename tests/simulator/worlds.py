@@ -1,0 +1,28 @@
+"""Known servers, and results measured on them with the virtual clock."""
+
+from pathlib import Path
+
+from infermeter._model.load import parse_extent, parse_loads
+from infermeter._model.profile import Profile
+from infermeter._model.result import Point, Result
+from infermeter._model.slo import parse_slo
+from infermeter._model.spec import Spec
+from infermeter._model.workload import parse_workloads
+from infermeter._simulator.lengths import Listed
+from infermeter._simulator.play import Fleet
+from infermeter._simulator.simulate import simulate
+from infermeter._store.folder import ResultFolder
+
+FLAT = {"sequence_ms": 0, "prefill_ms": 0, "kv_tokens": 10**9}  # every step takes step_ms
+CURVED = {"step_ms": 12, "sequence_ms": 2, "batch_exponent": 0.6, "prefill_ms": 0.1, "overhead_ms": 10}
+
+
+def measure(profile: Profile, fleet: Fleet | None = None, listed: Listed | None = None, **flags) -> Point:
+    (load,), (workload,) = parse_loads(flags), parse_workloads(flags)
+    spec = Spec(load=load, workload=workload, extent=parse_extent(flags), slo=parse_slo(flags))
+    return simulate(spec, profile, listed, fleet)
+
+
+def saved(folder: Path, points: list[Point], kind="measured", job="run", **sections) -> Path:
+    ResultFolder.create(folder, job).save(Result(kind=kind, job=job, points=points, **sections))
+    return folder
