@@ -1,7 +1,10 @@
+import sys
 from typing import Annotated
 
+from cyclopts import Parameter
+
 from infermeter._cli import groups
-from infermeter._cli.output import OutputGroup, listening, present
+from infermeter._cli.output import DONE, OutputGroup, listening, present
 from infermeter._model.sweep import BudgetFlags, SweepFlags
 
 BudgetGroup = Annotated[BudgetFlags | None, groups.group("Budget")]
@@ -21,11 +24,18 @@ def main(
     budget: BudgetGroup = None,
     client: groups.ClientGroup = None,
     output: OutputGroup = None,
+    dry_run: Annotated[bool, Parameter(help="Show what would be sent, and send nothing.")] = False,
 ) -> int:
     """Send load and measure; a list of levels makes it a sweep."""
-    from infermeter._studies.run import run
+    from infermeter._store.folder import to_json
+    from infermeter._studies.dry_run import dry_run_text
+    from infermeter._studies.run import preview, run
 
     flags = groups.merged(load, extent, sweep, workload, judging, target, telemetry, budget, client, output)
+    if dry_run:
+        plan = preview(url, flags)
+        sys.stdout.buffer.write(to_json(plan) if flags.get("json") else f"{dry_run_text(plan)}\n".encode())
+        return DONE
     with listening() as listener:
         saved = run(url, flags, listener)
     return present(*saved, json=flags.get("json", False))

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import structs
 
 from infermeter._metrics.repeats import failed_share
+from infermeter._model.figures import FIGURES
 from infermeter._model.note import Note
 from infermeter._model.result import Point
 
@@ -81,6 +82,12 @@ def throughput(point: Point, key: str | None = None) -> str:
     return f"{brief(point.figure(key) or 0)} {_RATES[key]}"
 
 
+def label(key: str) -> str:
+    """`ttft_ms.p95` as `TTFT p95`."""
+    name, _, statistic = key.partition(".")
+    return f"{'E2E' if name == 'e2e_ms' else FIGURES[name].label} {statistic}" if statistic else _RATES.get(name, name)
+
+
 def brief(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 
@@ -92,11 +99,11 @@ def _curves(points: list[Point]) -> list[_Curve]:
     labels: dict[bytes, dict[str, Any]] = {}
     for point in points:
         if point.load.level and (point.cohort == "all" or not mixed):
-            label = {"cohort": point.cohort, "load": point.load.shape, **point.config, **point.workload}
-            labels[key := msgspec.json.encode(label, order="sorted")] = label
+            traits = {"cohort": point.cohort, "load": point.load.shape, **point.config, **point.workload}
+            labels[key := msgspec.json.encode(traits, order="sorted")] = traits
             groups[key].append(point)
-    names = dict.fromkeys(name for label in labels.values() for name in label)
-    varying = [name for name in names if len({str(label.get(name)) for label in labels.values()}) > 1]
+    names = dict.fromkeys(name for traits in labels.values() for name in traits)
+    varying = [name for name in names if len({str(traits.get(name)) for traits in labels.values()}) > 1]
     return [
         _Curve(
             ", ".join(f"{name}={labels[key][name]}" for name in varying if name in labels[key]),
@@ -133,7 +140,7 @@ def _findings(curve: _Curve) -> Iterator[Note]:
             yield Note("growing", f"{message}{before.load}{_slowing(before, top)}.{advice}")
     elif points and found:
         key = _latency_key(points[0])
-        latency = f", {_label(key)} {brief(points[0].figure(key) or 0)} ms" if key else ""
+        latency = f", {label(key)} {brief(points[0].figure(key) or 0)} ms" if key else ""
         yield Note("throughput", f"At {points[0].load}: {throughput(points[0], rate)}{latency}.")
     yield from (note for note in found if note.code != "quota")
 
@@ -143,14 +150,10 @@ def _latency_key(point: Point) -> str | None:
     return next((key for key in keys if point.figure(key)), None)
 
 
-def _label(key: str) -> str:
-    return key.replace("ttft_ms.", "TTFT ").replace("e2e_ms.", "end-to-end ")
-
-
 def _slowing(before: Point, after: Point) -> str:
     if not (key := _latency_key(before)) or not (value := after.figure(key)):
         return ""
-    return f", while {_label(key)} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
+    return f", while {label(key)} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
 
 
 def _client_bound(point: Point) -> bool:
@@ -286,21 +289,23 @@ def _from_latencies(points: list[Point]) -> Note | None:
     if prefill := _prefill(points):
         return prefill
     knee, top = _knee(points) or points[0], points[-1]
-    steps, ends = ([_typical(point, name) or 0 for point in (knee, top)] for name in ("tpot_ms", "e2e_ms"))
+    steps, firsts, ends = ([_typical(at, name) or 0 for at in (knee, top)] for name in ("tpot_ms", "ttft_ms", "e2e_ms"))
     if not all(ends) or ends[1] < 1.1 * ends[0]:
         return None
-    hint = "" if "peak_waiting" in top.server else " The server's own figures (--metrics-url) would say more."
-    if not all(steps):
-        return Note("queueing", f"Beyond {knee.load}, more load only makes each request take longer.{hint}")
-    if steps[1] / steps[0] - 1 > 0.5 * (ends[1] / ends[0] - 1):
+    if all(steps) and all(firsts) and firsts[1] - firsts[0] < 0.5 * (ends[1] - ends[0]):
         return Note(
             "compute",
             f"The limit is the speed of decoding: a larger batch slows every request, from {brief(steps[0])} to "
             f"{brief(steps[1])} ms per token. Faster or more GPUs would help; a higher sequence limit would not.",
         )
-    running = (top.figure("steady_output_tps") or top.figure("output_tps") or 0) * steps[1] / 1000
+    hint = "" if "peak_waiting" in top.server else " The server's own figures (--metrics-url) would say more."
+    if not all(firsts):
+        return Note("queueing", f"Beyond {knee.load}, more load only makes each request take longer.{hint}")
+    # By Little's law, from the time that a request takes once it has left the queue.
+    running = (_per_second(top) or 0) * (ends[1] - firsts[1] + (_typical(points[0], "ttft_ms") or 0)) / 1000
+    served = f", while about {running:.0f} are served at once" if running >= 1 else ""
     return Note(
         "queueing",
-        f"Requests queue: at {top.load} they wait for their first token, while about {running:.0f} are served at "
-        f"once. A sequence limit, a full KV cache or a gateway would do that.{hint}",
+        f"Requests queue: at {top.load} they wait for their first token{served}. "
+        f"A sequence limit, a full KV cache or a gateway would do that.{hint}",
     )

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from msgspec import structs
 
@@ -22,11 +23,12 @@ from infermeter._model.spec import Spec
 from infermeter._model.sweep import parse_budget
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
-from infermeter._model.workload import parse_workloads
+from infermeter._model.workload import WorkloadFlags, parse_workloads
 from infermeter._studies.bench import Bench
 from infermeter._studies.budget import check_warmup
 from infermeter._studies.capacity_search import answer, next_level
 from infermeter._studies.capacity_trial import describe, is_floor, judge
+from infermeter._studies.like import apply_like
 from infermeter._studies.session import Saved, Session
 from infermeter._studies.sweep import Course, require_alive
 
@@ -45,7 +47,9 @@ _BOUNDS: dict[Limit, str] = {
 
 def capacity(url: str, flags: CapacityFlags, listener: Listener) -> Saved:
     target, telemetry, budget = parse_target(url, flags), parse_telemetry(flags), parse_budget(flags)
-    (load, search), slo, workloads = parse_search(flags), _parse_slo(flags), parse_workloads(flags)
+    (load, search), slo = parse_search(flags), _parse_slo(flags)
+    # The search sets the load, so --like gives only the lengths and the prefix hits.
+    workloads = parse_workloads(cast(WorkloadFlags, apply_like({**flags, load.shape: load.level})), target.api)
     if len(workloads) > 1 or "trace" in flags:
         what = "--trace sets its own load" if "trace" in flags else "A capacity holds for one workload"
         raise InputError(f"{what}. To see several speeds or lengths, sweep them with `infermeter run` and --slo.")
@@ -161,7 +165,7 @@ def _concluded(found: Capacity, spec: Spec, points: list[Point], *, saturated: b
     if found.failing_level is not None:
         tried = [trial for trial in found.trials if trial.level == found.failing_level and not trial.met]
         last = max(reversed(tried), key=lambda trial: trial.met is False)
-        above = f"{_sentence(str(at[last.level].load))} {_VERDICTS[last.met]}: {last.reason}."
+        above = f"The level {last.level:,g} {_VERDICTS[last.met]}: {last.reason}."
         errors = at[last.level].errors
         if found.limit == "slo" and 2 * errors.get("http_429", 0) > sum(errors.values()):
             found = structs.replace(found, limit="quota")
@@ -177,6 +181,8 @@ def _concluded(found: Capacity, spec: Spec, points: list[Point], *, saturated: b
     failed = f"; {best.requests.failed:,} requests failed" if best.requests.failed else ""
     opening = f"Capacity: {'' if found.limit == 'slo' else 'at least '}{_in_words(best.load)} within {rules}"
     opening += f" ({'confirmed' if found.confirmed else 'not confirmed'}), serving {rates}{failed}."
+    if best.valid is False:
+        opening += " The client read late there, which can only have made the server look slower."
     return found, Note("capacity", " ".join(filter(None, [opening, above, _BOUNDS.get(found.limit)])))
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from infermeter._metrics.diagnosis import brief
 from infermeter._metrics.slo import all_met, judged_value
-from infermeter._metrics.values import request_values
+from infermeter._metrics.values import FROM_THE_PLAN, request_values
 from infermeter._model.capacity import QUEUE, Trial
 from infermeter._model.figures import DISTRIBUTIONS, FIGURES, TOTALS
 from infermeter._model.record import Record
@@ -41,9 +41,10 @@ def judge(point: Point) -> Trial:
     reason = "; ".join(broken.values())
     if point.valid is False:
         faults = {note.code for note in point.warnings if note.code.startswith("client_")} - {"client_overhead"}
-        # A late read makes a reply look slower, by at most the loop's longest lag. A verdict may stand all the same.
+        # A late read moves a time by at most the loop's longest lag, and only ever lengthens TTFT and E2E.
         lag_ms = point.client.get("loop_lag_max_ms") or math.inf
-        stands = met or any(rule.met is False and _broken_anyway(rule, lag_ms) for rule in rules)
+        sure = [_beyond_doubt(rule, lag_ms) for rule in rules if rule.met is met]
+        stands = all(sure) if met else any(sure)
         if not stands or faults != {"client_read_late"}:
             return Trial(level=level, met=None, reason=f"the client did not keep up ({', '.join(sorted(faults))})")
     if met is None:
@@ -55,10 +56,10 @@ def judge(point: Point) -> Trial:
     return Trial(level=level, met=met, broke=list(broken), reason=reason, abandoned=bool(broken) and not point.complete)
 
 
-def _broken_anyway(rule: RuleVerdict, lag_ms: float) -> bool:
-    if rule.key == ERRORS or rule.value is None:
+def _beyond_doubt(rule: RuleVerdict, lag_ms: float) -> bool:
+    if rule.key == ERRORS or rule.value is None or (rule.met and rule.key.partition(".")[0] in FROM_THE_PLAN):
         return True
-    return rule.unit == "ms" and not rule.per_request and rule.value - lag_ms > rule.bound
+    return rule.unit == "ms" and not rule.per_request and abs(rule.value - rule.bound) > lag_ms
 
 
 def describe(rule: RuleVerdict) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from infermeter._metrics.diagnosis import label
 from infermeter._metrics.repeats import failed_share
 from infermeter._metrics.slo import all_met
 from infermeter._metrics.statistics import as_change, shift
@@ -235,14 +236,16 @@ def _findings(points: list[PointComparison], unmatched: int) -> Iterator[Note]:
     for passed, code, words in ((False, "gate_failed", "failed"), (None, "gate_undecided", "cannot be decided")):
         if found := [(point, gate) for point, gate in gates if gate.passed is passed]:
             point, gate = max(found, key=lambda pair: pair[1].repeats_needed or 0)
-            others = f" So it is in {len(found) - 1} more cases." * (len(found) > 1)
+            others = f" The same goes for {len(found) - 1} more." * (len(found) > 1)
             yield Note(code, f"The gate {gate.rule} {words} at {point.name}: {gate.message}{others}")
             break
     changes = [(point, change) for point in points for change in point.changes]
     for verdict in ("worse", "better"):
         moved = sorted((pair for pair in changes if pair[1].verdict == verdict), key=lambda p: -abs(p[1].change or 0))
         if moved:
-            named = "; ".join(f"{change.key} {change.change:+.1%} at {point.name}" for point, change in moved[:_NAMED])
+            named = "; ".join(
+                f"{label(change.key)} {change.change:+.1%} at {point.name}" for point, change in moved[:_NAMED]
+            )
             more = f"; and {len(moved) - _NAMED} more" * (len(moved) > _NAMED)
             yield Note(verdict, f"{verdict.capitalize()} in {len(moved)} of {len(changes)} figures: {named}{more}.")
     verdicts = {change.verdict for _, change in changes if change.key != ERRORS or change.verdict != "within noise"}
@@ -252,7 +255,9 @@ def _findings(points: list[PointComparison], unmatched: int) -> Iterator[Note]:
         else:
             yield Note("not_judged", "The changes are shown, but none can be judged; the warnings say why.")
     if unmatched or not points:
-        message = f"{unmatched} of the points have no match" if points else "No point of the one matches the other"
+        message = (
+            f"There is no match for {unmatched} of the points" if points else "No point of the one matches the other"
+        )
         yield Note("unmatched", f"{message}. Measure both with the same load shape, levels and lengths.")
 
 
