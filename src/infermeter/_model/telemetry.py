@@ -53,7 +53,8 @@ class ServerFigure(NamedTuple):
 
 
 # The keys of a point's `server`. They cover the whole measurement, warm-up included. Beside them stand
-# `engine` (a name), `sources` (our name of each signal -> the server's) and `roles` (role -> these keys again).
+# `engine` (a name), `sources` (our name of each signal -> the server's), `roles` (role -> these keys again)
+# and `per_gpu` (UUID -> mean_gpu_util, mean_power_w, peak_memory_bytes, total_memory_bytes; of the first repeat).
 SERVER_FIGURES = {
     "peak_running": ServerFigure("Peak running", "", "peak"),
     "peak_waiting": ServerFigure("Peak waiting", "", "peak"),
@@ -73,6 +74,9 @@ SERVER_FIGURES = {
     "mean_compute_ms": ServerFigure("Mean compute time", "ms", "median"),
     "mean_compute_output_ms": ServerFigure("Mean output time", "ms", "median"),
     "mean_batch_size": ServerFigure("Mean batch run", "", "median"),
+    "inferences": ServerFigure("Samples, by the server", "", "sum"),
+    "executions": ServerFigure("Model runs", "", "sum"),
+    "response_cache_hit_rate": ServerFigure("Response cache hits", "share", "median"),
     "input_tokens": ServerFigure("Input, by the server", "tokens", "sum"),
     "output_tokens": ServerFigure("Output, by the server", "tokens", "sum"),
     "gpus": ServerFigure("GPUs", "", "peak"),

@@ -1,5 +1,6 @@
 """What is known of one replica over a stretch of time, whether it was scraped, queried or imported."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +47,11 @@ class Readings:
         if len(shared) < len(series_by_bound) and signal in self.counts:
             self.counts[signal] = {bound: count for bound, count in self.counts[signal].items() if bound in shared}
             self.mixed_layouts.add(signal.removesuffix(".bucket"))
+
+
+def in_natural_order(readings: Readings) -> tuple[str, ...]:
+    """By pool and name, with node-2 before node-10."""
+    return tuple(re.sub(r"\d+", lambda digits: digits[0].zfill(12), text) for text in (readings.pool, readings.name))
 
 
 def known_sum(values: Iterable[float | None]) -> float | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._telemetry.catalogue import Source, engine_of, is_gpu
+from infermeter._telemetry.catalogue import BYTE_IN_GIB, Source, engine_of, is_gpu
 from infermeter._telemetry.readings import known_sum, mean_of, prefix_hit_rate, spec_acceptance_rate, total
 from infermeter._telemetry.track import Sample, Track, time_mean
 
@@ -56,7 +56,7 @@ def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int |
     watts = [_mean_power(track, duration_s) for track in tracks]
     mean_power = None if None in watts else known_sum(watts)
     energy = None if mean_power is None else mean_power * duration_s
-    figures = {
+    figures: dict[str, Any] = {
         "gpus": known_sum(member.gpus for member in members),
         "mean_gpu_util": time_mean(series["gpu_util"]) if util else None,
         "peak_gpu_memory_gib": max((sample.max for sample in memory), default=None),
@@ -66,6 +66,8 @@ def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int |
         "joules_per_token": energy / output_tokens if energy is not None and output_tokens else None,
         "sources": source_names({key: value for each in members for key, value in each.sources.items() if is_gpu(key)}),
     }
+    if per_gpu := {name: _of_one_gpu(signals) for track in tracks for name, signals in track.per_gpu.items()}:
+        figures["per_gpu"] = per_gpu
     return figures, {name: points for name, points in series.items() if points}
 
 
@@ -98,6 +100,17 @@ def thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     size = math.ceil(len(points) / MAX_SERIES_POINTS)
     peaks = (max(points[start : start + size], key=lambda point: point[1]) for start in range(0, len(points), size))
     return [(round(max(at, 0.0), 3), round(value, 4)) for at, value in peaks]
+
+
+def _of_one_gpu(signals: dict[str, Sample]) -> dict[str, float | None]:
+    means = {signal: sample.sum / sample.series for signal, sample in signals.items()}
+    peak_bytes = {signal: round(sample.max / BYTE_IN_GIB) for signal, sample in signals.items()}
+    return {
+        "mean_gpu_util": means.get("gpu_util"),
+        "mean_power_w": means.get("gpu_power_w"),
+        "peak_memory_bytes": peak_bytes.get("gpu_memory_gib"),
+        "total_memory_bytes": peak_bytes.get("gpu_memory_total_gib"),
+    }
 
 
 def _mean_power(track: Track, duration_s: float) -> float | None:

@@ -33,6 +33,7 @@ class Track:
         self.failures: list[float] = []
         self.last_error = ""
         self.gauges: dict[tuple[str, str], list[Sample]] = {}  # by signal and part
+        self.per_gpu: dict[str, dict[str, Sample]] = {}  # by GPU and signal, summed over the snapshots
         self.courses: dict[str, list[tuple[float, dict[str, float]]]] = {}
         self.restarts = 0
         self.changing = False  # the answers come from several processes
@@ -101,8 +102,12 @@ class Track:
 
     def _sample(self, at: float, signal: str, values: dict[SeriesKey, float]) -> None:
         by_part: dict[str, list[float]] = {}
-        for (part, _), value in values.items():
+        for (part, identity), value in values.items():
             by_part.setdefault(part, []).append(value)
+            if is_gpu(signal):
+                gpu = self.per_gpu.setdefault(next((str(name) for name in identity if name is not None), "0"), {})
+                _, total, count, peak = gpu.get(signal, (at, 0, 0, 0))
+                gpu[signal] = Sample(at, total + value, count + 1, max(peak, value))
         for part, found in by_part.items():
             self.gauges.setdefault((signal, part), []).append(Sample(at, sum(found), len(found), max(found)))
 

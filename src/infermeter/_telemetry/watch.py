@@ -25,6 +25,10 @@ class Watch:
             threading.Thread(target=self._follow, args=(index, reader), name="scrape", daemon=True).start()
         self._wait(self._begun)
 
+    @property
+    def answered(self) -> bool:
+        return any(track.times for track in self._tracks)
+
     def finish(self) -> list[Track]:
         self._stopping.set()
         self._wait(self._ended)

@@ -1,0 +1,123 @@
+"""`observe`: how a fleet did over a window, from Prometheus or from its own pages. It sends no load."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import structs
+
+from infermeter._io.text import read_yaml
+from infermeter._model import secrets
+from infermeter._model.errors import InputError
+from infermeter._model.observe import ObserveFlags, parse_access, parse_window, parse_zone
+from infermeter._model.progress import Listener
+from infermeter._model.result import Result
+from infermeter._model.target import with_scheme
+from infermeter._model.telemetry import parse_pages
+from infermeter._model.units import parse_seconds
+from infermeter._store.folder import ResultFolder
+from infermeter._studies.outline import new_result
+from infermeter._telemetry.aliases import anonymize
+from infermeter._telemetry.fleet import Fleet, parse_selection
+from infermeter._telemetry.history import History
+from infermeter._telemetry.prometheus import Prometheus
+from infermeter._telemetry.scraping import scrape_fleet
+from infermeter._telemetry.survey import Survey
+
+MAX_SCRAPE_S = 7 * 86400
+_ONLY_PROMETHEUS = ("start", "end", "last", "step", "match", "replica_label", "pool_label", "gpu_label")
+_PUBLISHABLE = ("start", "end", "step", "timezone", "replica_label", "pool_label", "gpu_label", "duration", "anonymize")
+Look = Callable[[], tuple[Survey, set[str]]]  # gives the survey, and the label values that were seen
+
+
+def observe(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> tuple[Result, ResultFolder]:
+    """With --scrape, `urls` are further pages; otherwise it is Prometheus's alone."""
+    scraping = "scrape" in flags
+    look = _scrape(urls, flags, listener) if scraping else _query(urls, flags, listener)
+    declared, pinned = _read_facts(flags["facts"]) if "facts" in flags else ({}, {})
+    folder = ResultFolder.create(flags.get("out"), "observe")
+    try:
+        survey, label_values = look()
+        survey.declared = declared
+        if flags.get("anonymize"):
+            anonymize(survey, label_values, pinned)
+    except BaseException:
+        folder.discard_if_empty()
+        raise
+    sections = survey.sections(*survey.groups())
+    given: dict[str, Any] = dict(flags)
+    if not scraping:  # so that the command asks for this window again, whenever it is run
+        given.pop("last", None)
+        given |= {"start": sections["observation"].start, "end": sections["observation"].end}
+    if survey.anonymized:
+        given = {name: value for name, value in given.items() if name in _PUBLISHABLE}
+        result = structs.replace(new_result("observed", "observe", [secrets.HIDDEN], given, **sections), machine={})
+    else:
+        target = {} if scraping else {"url": secrets.public_url(urls[0])}
+        result = new_result("observed", "observe", urls, given, target=target, **sections)
+    result = structs.replace(result, complete=all(note.code != "interrupted" for note in result.warnings))
+    try:
+        folder.save(result)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder.path}: {error.strerror}. Choose another --out.") from None
+    return result, folder
+
+
+def _query(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look:
+    if len(urls) != 1:
+        raise InputError("observe takes the URL of one Prometheus, or --scrape with the replicas' /metrics pages.")
+    if "duration" in flags:
+        raise InputError("--duration is for --scrape. For a window in Prometheus, use --last, or --start and --end.")
+    window, selection = parse_window(flags, time.time()), parse_selection(flags)
+    store = Prometheus(urls[0], parse_access(flags, scraping=False), window, discreet=flags.get("anonymize", False))
+
+    def look() -> tuple[Survey, set[str]]:
+        with store:
+            fleet = Fleet(store, selection, window)
+            listener.say(f"Replicas found: {len(fleet.replicas):,}. Querying them.")
+            survey = History(store, fleet, window).survey()
+        seen = {value for replica in fleet.replicas for values in replica.labels.values() for value in values}
+        return survey, seen | {matcher.value for matcher in selection.matchers} | _hosts(urls)
+
+    return look
+
+
+def _scrape(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look:
+    if unused := next((name for name in _ONLY_PROMETHEUS if name in flags), None):
+        raise InputError(
+            f"--{unused.replace('_', '-')} is for Prometheus. With --scrape, --duration sets the window, and "
+            "POOL=URL puts a page in a pool."
+        )
+    pages, access = parse_pages([*flags["scrape"], *urls], "--scrape"), parse_access(flags, scraping=True)
+    duration_s = parse_seconds(flags.get("duration", "1m"), "--duration")
+    if not pages or not 0.1 <= duration_s <= MAX_SCRAPE_S:
+        raise InputError(f"--scrape needs a page, and a --duration from 100ms to {MAX_SCRAPE_S // 86400} days.")
+    zone = parse_zone(flags["timezone"]) if "timezone" in flags else UTC
+
+    def look() -> tuple[Survey, set[str]]:
+        listener.say(f"Scraping for {duration_s:g} s. Ctrl-C ends it early and keeps what was read.")
+        survey = scrape_fleet(pages, access, duration_s, zone, discreet=flags.get("anonymize", False))
+        return survey, _hosts([page.url for page in pages])
+
+    return look
+
+
+def _hosts(urls: Sequence[str]) -> set[str]:
+    return {urlsplit(with_scheme(url)).hostname or "" for url in urls}
+
+
+def _read_facts(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The facts, and the aliases that the file pins. The aliases hold the real names, so they are never shown."""
+    document = read_yaml(path)
+    if not isinstance(document, dict):
+        raise InputError(f"--facts {path} must be a mapping, with lines such as 'max_num_seqs: 32'.")
+    try:
+        facts = msgspec.json.decode(msgspec.json.encode(document))
+        aliases = msgspec.convert(facts.pop("aliases", {}), dict[str, str])
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise InputError(f"--facts {path}: {error}. Keys must be text, and 'aliases' maps names to names.") from None
+    return secrets.public_json(facts), aliases

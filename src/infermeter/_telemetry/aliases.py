@@ -1,0 +1,84 @@
+"""Makes a survey fit to publish, before any figure or sentence is made from it."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from msgspec import structs
+
+from infermeter._model.errors import InputError
+from infermeter._telemetry.catalogue import SOURCES
+from infermeter._telemetry.groups import by_pool
+from infermeter._telemetry.promql import quoted
+from infermeter._telemetry.survey import Survey
+
+_OWN_MATCHERS = {matcher for _, source in SOURCES for matcher in source.where}
+_STRING_MATCHER = re.compile(r'(\w+)(=~|!~|!=|=)("(?:[^"\\]|\\.)*")')
+_ADDRESS = re.compile(
+    r"""(?ix) \b[a-z][\w+.-]{0,30}://\S+                        # a URL
+    | \b\d{1,3}(\.\d{1,3}){3}\b(:\d+)?                          # IPv4
+    | (?<![\w:])(?=[0-9a-f:]{0,39}::|(?:[0-9a-f]+:){7})[0-9a-f:]{3,39}(?![\w:])  # IPv6
+    | (?<![\w.@-])[\w.@-]*[\w-]\.[a-z]{2,}(?![\w-])(:\d+)?(/\S*)?   # a host, a mail address or a registry path
+    | (?<![\w-])[a-z][\w-]*:\d{4,5}\b                           # a bare host and its port
+    """
+)
+
+
+def anonymize(survey: Survey, label_values: Iterable[str], pinned: Mapping[str, str]) -> None:
+    """Pools and replicas are numbered in the order of their names, unless `pinned` gives an alias.
+
+    A hash of a name would stay the same as the fleet changes, but an address can be found again from its hash.
+    """
+    aliases = dict(pinned)
+    models = sorted({replica.model for replica in survey.replicas if replica.model})
+    model_aliases = {model: pinned.get(model, f"model-{number}") for number, model in enumerate(models, 1)}
+    quantiles = {}
+    for number, (pool, members) in enumerate(by_pool(survey.replicas).items(), 1):
+        pool_alias = aliases.setdefault(pool, f"pool-{number}")
+        quantiles[pool_alias] = survey.pool_quantiles.get(pool, {})
+        for index, replica in enumerate(members, 1):
+            aliases[replica.name] = pinned.get(replica.name, f"{pool_alias}-{index:02}")
+            replica.name, replica.pool = aliases[replica.name], pool_alias
+            replica.model, replica.gpu_model = (
+                model_aliases.get(replica.model or ""),
+                pinned.get(replica.gpu_model or ""),
+            )
+    if len({replica.name for replica in survey.replicas}) < len(survey.replicas):
+        raise InputError("The aliases in --facts give two replicas one name. Make each of them distinct.")
+    aliases |= {model: alias for model, alias in model_aliases.items() if model not in aliases}
+    survey.declared = _masked(survey.declared, _replacer(dict.fromkeys(label_values, "(hidden)") | aliases))
+    hidden: dict[str, str] = {}
+
+    def alias_value(found: re.Match[str]) -> str:
+        label, operator, value = found[1], found[2], json.loads(found[3])
+        if not value or (label, operator, value) in _OWN_MATCHERS or label == "__name__":
+            return found[0]
+        alias = model_aliases.get(value) if label.startswith("model") else aliases.get(value)
+        return label + operator + quoted(alias or hidden.setdefault(value, f"value-{len(hidden) + 1}"))
+
+    survey.queries = [
+        structs.replace(query, promql=_STRING_MATCHER.sub(alias_value, query.promql)) for query in survey.queries
+    ]
+    survey.pool_quantiles, survey.anonymized = quantiles, True
+
+
+def _replacer(aliases: Mapping[str, str]) -> Callable[[str], str]:
+    """Puts aliases for the names that a text holds as whole words, and hides whatever looks like an address."""
+    hosts = {host: "(hidden)" for name in aliases if (host := re.sub(r":\d+$", "", name)) != name}
+    known = {name: alias for name, alias in (hosts | dict(aliases)).items() if name}
+    words = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+    names = re.compile(rf"(?<![^\W_])(?:{words})(?![^\W_])")
+    return lambda text: _ADDRESS.sub("(hidden)", names.sub(lambda found: known[found[0]], text))
+
+
+def _masked(value: Any, replace: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_masked(item, replace) for item in value]
+    if not isinstance(value, dict):
+        return replace(value) if isinstance(value, str) else value
+    masked: dict[str, Any] = {}
+    for key, item in value.items():
+        name = replace(key)
+        masked[f"{name} {len(masked) + 1}" if name in masked else name] = _masked(item, replace)
+    return masked

@@ -1,0 +1,197 @@
+"""Finds the replicas in Prometheus, the names that each one uses, and the GPUs and containers that are theirs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from infermeter._model.errors import InputError, MeasurementError, unknown
+from infermeter._model.note import Note
+from infermeter._model.observe import FleetFlags, Window, parse_label
+from infermeter._telemetry.catalogue import ENGINE_PREFIXES, GPU_IDENTITY, MODEL_LABELS, SOURCES, Matcher, is_gpu
+from infermeter._telemetry.page import Labels, model_of
+from infermeter._telemetry.prometheus import Ask, Prometheus, Row
+from infermeter._telemetry.promql import any_of, by, duration, parse_matchers, selector
+from infermeter._telemetry.readings import Readings, in_natural_order
+from infermeter._telemetry.survey import ONLY_POOL
+
+CONTAINER_MEMORY = "container_memory_gib"
+NO_POOL = "unlabelled"
+# Series that differ in one of these come from different places, or were collected twice.
+_PLACES = ("cluster", "namespace", "job", "prometheus_replica")
+
+
+class Selection(NamedTuple):
+    matchers: tuple[Matcher, ...] = ()
+    replica_label: str = "instance"
+    pool_label: str = ""
+    gpu_labels: tuple[str, str] | None = None  # on the engine's series, and on the GPU's
+
+
+def parse_selection(flags: FleetFlags) -> Selection:
+    gpu_labels = [parse_label(name, "--gpu-label") for name in flags.get("gpu_label", "_").split("=", 1)]
+    return Selection(
+        parse_matchers(flags.get("match", [])),
+        parse_label(flags.get("replica_label", "instance"), "--replica-label"),
+        parse_label(flags["pool_label"], "--pool-label") if "pool_label" in flags else "",
+        (gpu_labels[0], gpu_labels[-1]) if "gpu_label" in flags else None,
+    )
+
+
+@dataclass
+class Replica:
+    readings: Readings
+    metrics: dict[str, float] = field(default_factory=dict)  # how many series it has of each
+    labels: dict[str, set[str]] = field(default_factory=dict)
+
+    def note(self, labels: Labels) -> None:
+        for name, value in labels.items():
+            self.labels.setdefault(name, set()).add(value)
+
+
+class Join:
+    """Ties another exporter's series to the replicas by a label that both have."""
+
+    def __init__(self, replicas: Iterable[Replica], engine_label: str, label: str) -> None:
+        self._scopes = {"cluster": "cluster"}
+        if label.endswith("pod"):  # pods of one name can live in several namespaces
+            self._scopes[label.removesuffix("pod") + "namespace"] = "namespace"
+        self.labels = (label, *self._scopes)
+        self._replicas: dict[str, list[Replica]] = {}
+        for replica in replicas:
+            for value in replica.labels.get(engine_label, ()):
+                self._replicas.setdefault(value, []).append(replica)
+
+    def candidates(self, labels: Labels) -> list[Replica]:
+        scopes = [(ours, labels[theirs]) for theirs, ours in self._scopes.items() if theirs in labels]
+        return [
+            replica
+            for replica in self._replicas.get(labels.get(self.labels[0], ""), [])
+            if all(name not in replica.labels or value in replica.labels[name] for name, value in scopes)
+        ]
+
+    def owner(self, labels: Labels) -> Replica | None:
+        found = self.candidates(labels)
+        return found[0] if len(found) == 1 else None
+
+
+class Fleet:
+    def __init__(self, store: Prometheus, selection: Selection, window: Window) -> None:
+        self.selection, self._store, self._span = selection, store, duration(window.duration_s)
+        self.labels = tuple(filter(None, (selection.replica_label, selection.pool_label)))
+        self.warnings: list[Note] = []
+        self._replicas: dict[tuple[str, ...], Replica] = {}
+        self._discover(window)
+        self.replicas = list(self._replicas.values())
+        self.gpus = self._join_gpus()
+        self.containers = Join(self.replicas, "pod", "pod")
+        self._name()
+        for replica in self.replicas:
+            _choose_sources(replica)
+
+    def owner(self, labels: Labels) -> Replica | None:
+        return self._replicas.get(self._key(labels))
+
+    def values_of(self, label: str) -> set[str]:
+        return {value for replica in self.replicas for value in replica.labels.get(label, ())}
+
+    def _key(self, labels: Labels) -> tuple[str, ...]:
+        return tuple(labels.get(name, "") for name in self.labels)
+
+    def _engine_series(self, matchers: Sequence[Matcher]) -> str:
+        names = Matcher("__name__", "=~", f"{ENGINE_PREFIXES}.*"), Matcher("__name__", "!~", ".*_(bucket|created)")
+        return f"last_over_time({selector('', [*names, *matchers])}[{self._span}])"
+
+    def _discover(self, window: Window) -> None:
+        selection = self.selection
+        joining = ("pod", selection.gpu_labels[0] if selection.gpu_labels else "")
+        labels = ("__name__", *self.labels, *MODEL_LABELS, *joining, *_PLACES)
+        rows = self._store.require(Ask("replicas", by("count", labels, self._engine_series(selection.matchers))))
+        known = {source.metric for _, source in SOURCES if source.engine}
+        for row in rows:
+            if row.metric.get("__name__") in known and selection.replica_label in row.metric:
+                self._replicas.setdefault(self._key(row.metric), Replica(Readings()))
+        for row in rows:
+            if (replica := self.owner(row.metric)) and (name := row.metric.pop("__name__", "")):
+                replica.metrics[name] = replica.metrics.get(name, 0) + row.value[1]
+                replica.note(row.metric)
+        if not self._replicas and any(row.metric.get("__name__") in known for row in rows):
+            raise self._no_such_label("--replica-label", selection.replica_label)
+        if not self._replicas:
+            raise MeasurementError(self._nothing_found(window))
+        for label in _PLACES:
+            if mixed := sum(len(replica.labels.get(label, ())) > 1 for replica in self._replicas.values()):
+                message = (
+                    f"{mixed} of the replicas have series under several values of the label {label}, and these were "
+                    "added up. If one process is scraped twice, its counts are doubled. Pick one with --match."
+                )
+                self.warnings.append(Note("merged_series", message))
+
+    def _nothing_found(self, window: Window) -> str:
+        span = " to ".join(window.moment(at).isoformat(timespec="seconds") for at in (0, window.duration_s))
+        if self.selection.matchers and self._store.ask([Ask("any engine", f"count({self._engine_series([])})")])[0]:
+            return f"Engines have series from {span}, but no data passes --match. Check its labels and values."
+        partial = " The store also warns that its answer is partial." * bool(self._store.warnings())
+        return (
+            f"The window is empty: there is no data of vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or Triton from "
+            f"{span}. Check the times and their zone, the store's retention, and that it scrapes the engines.{partial}"
+        )
+
+    def _no_such_label(self, flag: str, label: str) -> InputError:
+        (rows,) = self._store.ask([Ask("labels", f"topk(1, {self._engine_series(self.selection.matchers)})")])
+        names = {name for row in rows or [] for name in row.metric} - {"__name__"}
+        return InputError(f"No engine's series has the label of {flag}. {unknown('label', label, sorted(names))}")
+
+    def _join_gpus(self) -> Join:
+        """Kubernetes' monitoring often moves a GPU's `pod` to `exported_pod`; the pair that fits most GPUs wins."""
+        selection = self.selection
+        pairs = [selection.gpu_labels] if selection.gpu_labels else [("pod", "pod"), (selection.replica_label,) * 2]
+        joins = [Join(self.replicas, ours, name) for ours, theirs in pairs for name in (f"exported_{theirs}", theirs)]
+        names = Matcher("__name__", "=~", any_of(source.metric for signal, source in SOURCES if is_gpu(signal)))
+        labels = ("__name__", *(name for join in joins for name in join.labels), "modelName", selection.pool_label)
+        each = by("max", (*labels, *GPU_IDENTITY), f"last_over_time({selector('', [names])}[{self._span}])")
+        rows = self._store.ask([Ask("GPUs", by("count", labels, each))])[0] or []
+        join = max(joins, key=lambda join: sum(row.value[1] for row in rows if join.candidates(row.metric)))
+        for row in rows:
+            if replica := join.owner(row.metric):
+                self._add_gpus(replica, row)
+        if any(len(join.candidates(row.metric)) > 1 for row in rows):
+            message = (
+                f"Several replicas share one {join.labels[0]}, as after a restart with a new address, so their GPUs "
+                "are left out. Name replicas by that label with --replica-label."
+            )
+            self.warnings.append(Note("shared_gpus", message))
+        elif rows and not any(replica.readings.gpus for replica in self.replicas):
+            message = "There are GPU series, but none belongs to a selected replica. If some should, name the label"
+            self.warnings.append(Note("gpus_not_joined", f"{message} that both have with --gpu-label."))
+        return join
+
+    def _add_gpus(self, replica: Replica, row: Row) -> None:
+        name = row.metric.get("__name__", "")
+        replica.metrics[name] = replica.metrics.get(name, 0) + row.value[1]
+        replica.note({key: row.metric[key] for key in ("modelName",) if key in row.metric})
+        replica.readings.gpus = max(replica.readings.gpus or 0, int(replica.metrics[name]))
+        replica.readings.gpu_model = ", ".join(sorted(replica.labels.get("modelName", ()))) or None
+        if (pool_label := self.selection.pool_label) in row.metric:  # such as the GPU's model
+            replica.labels.setdefault(pool_label, {row.metric[pool_label]})
+
+    def _name(self) -> None:
+        pool_label = self.selection.pool_label
+        if pool_label and not self.values_of(pool_label):
+            raise self._no_such_label("--pool-label", pool_label)
+        unique = len({key[0] for key in self._replicas}) == len(self._replicas)
+        for key, replica in self._replicas.items():
+            readings = replica.readings
+            readings.model = model_of({name: ", ".join(sorted(values)) for name, values in replica.labels.items()})
+            readings.pool = (
+                min(replica.labels.get(pool_label, {NO_POOL})) if pool_label else readings.model or ONLY_POOL
+            )
+            readings.name = key[0] if unique else f"{readings.pool}/{key[0]}"
+        self.replicas.sort(key=lambda replica: in_natural_order(replica.readings))
+
+
+def _choose_sources(replica: Replica) -> None:
+    for signal, source in SOURCES:
+        # Buckets are many, so they were not listed; a histogram's count stands for them.
+        listed = source.metric.removesuffix("_bucket") + "_count" if source.part == "le" else source.metric
+        if listed in replica.metrics or (signal == CONTAINER_MEMORY and "pod" in replica.labels):
+            replica.readings.sources.setdefault(signal, source)

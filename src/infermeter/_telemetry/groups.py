@@ -1,0 +1,211 @@
+"""From readings to the figures of a replica or a pool. A replica is a pool of one."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from infermeter._model.observation import OBSERVED_DISTRIBUTIONS, OBSERVED_LEVELS, OBSERVED_TOTALS, Buckets, Group
+from infermeter._telemetry.buckets import merge, quantile
+from infermeter._telemetry.catalogue import GAUGES, engine_of, is_gpu
+from infermeter._telemetry.readings import (
+    Readings,
+    known_sum,
+    mean_of,
+    prefix_hit_rate,
+    ratio,
+    spec_acceptance_rate,
+    total,
+)
+
+QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+QUANTILE_SERIES = {"ttft_p95_ms": "ttft_ms.bucket", "queue_p95_ms": "queue_ms.bucket"}
+RATE_SERIES = {"output_tps": "output_tokens", "request_rps": "requests"}
+GAUGE_SERIES = {  # series -> its signal, and how a replica's several series combine
+    **{name: (name, GAUGES[name]) for name in ("running", "waiting", "kv_usage", "gpu_util", "gpu_memory_gib")},
+    "power_w": ("gpu_power_w", "sum"),
+    "gpu_temp_c": ("gpu_temp_c", "max"),
+}
+FAILED_REASONS = ("abort", "error")
+Members = Sequence[Readings]
+Courses = dict[str, dict[float, float]]  # by series, then by time
+
+
+def by_pool(replicas: Iterable[Readings]) -> dict[str, list[Readings]]:
+    pools: dict[str, list[Readings]] = {}
+    for replica in replicas:
+        pools.setdefault(replica.pool, []).append(replica)
+    return pools
+
+
+def replica_group(replica: Readings, duration_s: float) -> Group:
+    return _group([replica], duration_s, replica.series, name=replica.name, pool=replica.pool)
+
+
+def pool_group(members: Members, duration_s: float, quantile_series: Courses) -> Group:
+    series = members[0].series if len(members) == 1 else _pool_series(members) | quantile_series
+    return _group(members, duration_s, series, name=members[0].pool, replicas=len(members))
+
+
+def _group(members: Members, duration_s: float, series: Courses, **identity: Any) -> Group:
+    merged = {key: merge(histograms(members, key)) for key in OBSERVED_DISTRIBUTIONS}
+    buckets = {key: found for key, found in merged.items() if found}
+    totals = _totals(members, duration_s)
+    return Group(
+        **identity,
+        engine=_listed(engine_of(member.sources) for member in members),
+        model=_listed(member.model for member in members),
+        gpu_model=_listed(member.gpu_model for member in members),
+        metrics={
+            **{key: totals[key] if key in totals else total(members, key) for key in OBSERVED_TOTALS},
+            **{key: _distribution(members, key, merged[key]) for key in OBSERVED_DISTRIBUTIONS},
+            **{key: _level(members, key) for key in OBSERVED_LEVELS},
+            **_breakdowns(members),
+        },
+        buckets=buckets,
+        series={
+            name: [(at, round(value, 4)) for at, value in sorted(points.items())]
+            for name, points in series.items()
+            if points
+        },
+    )
+
+
+def histograms(members: Members, key: str) -> list[dict[str, float]]:
+    return [member.counts[f"{key}.bucket"] for member in members if f"{key}.bucket" in member.counts]
+
+
+def _distribution(members: Members, key: str, buckets: Buckets | None) -> dict[str, Any] | None:
+    count = total(members, f"{key}.count")
+    if count is None and buckets is None:
+        return None
+    figures: dict[str, Any] = {"n": sum(buckets.counts) if count is None and buckets else count}
+    figures["mean"] = mean_of(members, key)
+    for name, share in QUANTILES.items():
+        figures[name], figures[f"{name}_bucket"] = (quantile(buckets, share) if buckets else None) or (None, None)
+    return figures
+
+
+def _level(members: Members, signal: str, part: str = "") -> dict[str, float | None] | None:
+    """The mean weighs each replica by how long it was seen, or by its GPUs."""
+    found = [(member, member.levels[signal][part]) for member in members if part in member.levels.get(signal, {})]
+    if not found:
+        return None
+    means = [(level.mean, _weight(member, signal)) for member, level in found if level.mean is not None]
+    figures = {
+        "mean": sum(mean * weight for mean, weight in means) / sum(weight for _, weight in means) if means else None,
+        "max": max((level.max for _, level in found if level.max is not None), default=None),
+    }
+    if signal == "gpu_util":  # quantiles of several replicas cannot be combined
+        figures["p90"] = found[0][1].p90 if len(found) == 1 else None
+    return figures
+
+
+def _weight(member: Readings, signal: str) -> float:
+    return (member.gpu_samples or member.gpus if is_gpu(signal) else member.samples) or 1
+
+
+def _totals(members: Members, duration_s: float) -> dict[str, float | None]:
+    """Those that are more than the sum of the signal of that name."""
+    requests = known_sum(_requests(member) for member in members)
+    inputs, outputs = total(members, "input_tokens"), total(members, "output_tokens")
+    accepted_per_draft = ratio(members, "spec_accepted_tokens", "spec_drafts")
+    sizes = {size for member in members if (size := _gpu_size(member))}
+    energies = [(_energy(member, duration_s), member.total("output_tokens")) for member in members]
+    paid = [(joules, tokens) for joules, tokens in energies if joules is not None and tokens is not None]
+    paid_tokens = sum(tokens for _, tokens in paid)
+    return {
+        "requests": requests,
+        "failed_requests": known_sum(_failed(member) for member in members),
+        "request_rps": None if requests is None else requests / duration_s,
+        "output_tps": None if outputs is None else outputs / duration_s,
+        "total_tps": None if inputs is None or outputs is None else (inputs + outputs) / duration_s,
+        "total_input_tokens": inputs,
+        "total_output_tokens": outputs,
+        "one_token_requests": known_sum(_one_token(member) for member in members),
+        "prefix_hit_rate": prefix_hit_rate(members),
+        "external_prefix_hit_rate": ratio(members, "external_prefix_hits", "external_prefix_queries"),
+        "spec_acceptance_rate": spec_acceptance_rate(members),
+        "spec_acceptance_length": None if accepted_per_draft is None else 1 + accepted_per_draft,
+        "gpus": known_sum(member.gpus for member in members),
+        "gpu_memory_total_gib": max(sizes) if sizes and max(sizes) < 1.05 * min(sizes) else None,
+        "gpu_xid_errors": known_sum(len(member.xid_codes) for member in members if member.xid_codes is not None),
+        "joules_per_token": sum(joules for joules, _ in paid) / paid_tokens if paid_tokens else None,
+        "samples": known_sum(member.samples for member in members),
+        "gpu_samples": known_sum(member.gpu_samples for member in members),
+        "counter_resets": known_sum(member.resets for member in members),
+        "missing_s": known_sum(member.missing_s for member in members),
+    }
+
+
+def _requests(member: Readings) -> float | None:
+    """Every finished request passes through the end-to-end histogram too."""
+    return member.total("requests" if "requests" in member.counts else "e2e_ms.count")
+
+
+def _failed(member: Readings) -> float | None:
+    reasons = member.counts.get("requests", {})
+    return known_sum([member.total("failed_requests"), *(reasons.get(reason) for reason in FAILED_REASONS)])
+
+
+def _one_token(member: Readings) -> float | None:
+    """Requests that asked for one token or, where the engine does not tell, got one."""
+    counts = (member.counts.get(f"{key}.bucket", {}).get("1") for key in ("max_tokens", "output_tokens"))
+    return next((count for count in counts if count is not None), None)
+
+
+def _gpu_size(member: Readings) -> float | None:
+    whole, used, free, reserved = (
+        member.level(f"gpu_memory{kind}_gib").mean for kind in ("_total", "", "_free", "_reserved")
+    )
+    return whole or (None if used is None or free is None else used + free + (reserved or 0))
+
+
+def _energy(member: Readings, duration_s: float) -> float | None:
+    if counted := member.total("gpu_energy_j"):
+        return counted
+    watts = member.level("gpu_power_w").mean
+    return watts * member.gpus * duration_s if watts and member.gpus and not member.missing_s else None
+
+
+def _breakdowns(members: Members) -> dict[str, Any]:
+    operations, times, failed = (_parts(members, f"kv_store.{name}") for name in ("count", "sum", "failed_keys"))
+    reasons = sorted({reason for member in members for reason in member.levels.get("waiting_reasons", {})})
+    breakdowns = {
+        "finish_reasons": _parts(members, "requests"),
+        "input_sources": _parts(members, "input_sources"),
+        "waiting_reasons": {reason: _level(members, "waiting_reasons", reason) for reason in reasons},
+        "kv_store": {
+            name: {"n": n, "mean_ms": times[name] / n if n and name in times else None, "failed_keys": failed.get(name)}
+            for name, n in operations.items()
+        },
+    }
+    return {key: parts or None for key, parts in breakdowns.items()}
+
+
+def _parts(members: Members, signal: str) -> dict[str, float]:
+    parts: dict[str, float] = {}
+    for member in members:
+        for part, count in member.counts.get(signal, {}).items():
+            if part:
+                parts[part] = parts.get(part, 0) + count
+    return dict(sorted(parts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def _pool_series(members: Members) -> Courses:
+    gathered: dict[str, dict[float, list[float]]] = {}
+    for member in members:
+        for name, points in member.series.items():
+            if name not in QUANTILE_SERIES:
+                course = gathered.setdefault(name, {})
+                for at, value in points.items():
+                    course.setdefault(at, []).append(value)
+    return {name: {at: _across(name, values) for at, values in course.items()} for name, course in gathered.items()}
+
+
+def _across(series: str, values: list[float]) -> float:
+    if series in ("kv_usage", "gpu_util", "gpu_memory_gib"):
+        return sum(values) / len(values)
+    return max(values) if series == "gpu_temp_c" else sum(values)
+
+
+def _listed(names: Iterable[str | None]) -> str | None:
+    return ", ".join(sorted({name for name in names if name})) or None

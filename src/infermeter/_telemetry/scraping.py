@@ -1,0 +1,156 @@
+"""Observes replicas without Prometheus, by reading their pages for a while."""
+
+import bisect
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import tzinfo
+from itertools import pairwise
+from urllib.parse import urlsplit
+
+from infermeter._io.http import http_client
+from infermeter._model.errors import MeasurementError
+from infermeter._model.note import Note
+from infermeter._model.observe import DEFAULT_STEPS, Access, Window
+from infermeter._model.target import proxy_for
+from infermeter._model.telemetry import Page
+from infermeter._telemetry.buckets import merge, quantile
+from infermeter._telemetry.catalogue import engine_of
+from infermeter._telemetry.groups import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, Courses
+from infermeter._telemetry.monitor import changing_processes
+from infermeter._telemetry.page import PageReader
+from infermeter._telemetry.readings import Readings, in_natural_order
+from infermeter._telemetry.survey import ONLY_POOL, Survey
+from infermeter._telemetry.track import Track
+from infermeter._telemetry.watch import Watch
+
+_SCRAPES = 300  # at most, of each page
+_RATE_STEPS = 5
+
+
+def scrape_fleet(
+    pages: Sequence[Page], access: Access, duration_s: float, zone: tzinfo, *, discreet: bool = False
+) -> Survey:
+    """Ctrl-C ends the window early. If `discreet`, messages name a page by its number."""
+    names = _names(pages)
+    shown = [f"page {number}" for number in range(1, len(pages) + 1)] if discreet else names
+    interval_s = max(min(1.0, duration_s / 10), duration_s / _SCRAPES)
+    warnings = []
+    with ExitStack() as stack:
+        readers = _readers(pages, access, stack)
+        start, origin = time.time(), time.monotonic()
+
+        def elapsed() -> float:
+            return time.monotonic() - origin
+
+        watch = Watch(readers, lambda *_: interval_s, access.timeout_s, elapsed)
+        stack.callback(watch.abandon)
+        try:
+            time.sleep(max(0.0, duration_s - elapsed()) if watch.answered else 0)
+        except KeyboardInterrupt:
+            warnings.append(Note("interrupted", f"Interrupted after {elapsed():.0f} s; the figures cover that time."))
+        took_s = elapsed()
+        tracks = watch.finish()
+    window = Window(start, start + took_s, max(interval_s, took_s / DEFAULT_STEPS), zone)
+    kept: dict[str, list[Track]] = {}
+    replicas = []
+    for page, name, label, track in zip(pages, names, shown, tracks, strict=True):
+        if problem := _problem(label, track, discreet):
+            warnings.append(problem)
+            continue
+        readings = track.readings()
+        readings.name, readings.pool = name, page.role or readings.model or ONLY_POOL
+        _add_courses(readings, track, window)
+        replicas.append(readings)
+        kept.setdefault(readings.pool, []).append(track)
+    if not replicas:
+        raise MeasurementError(f"No page could be observed. {' '.join(note.message for note in warnings[:3])}")
+    quantiles = {pool: _quantile_series(members, window) for pool, members in kept.items()}
+    rate_window_s = round(_RATE_STEPS * window.step_s, 3)
+    return Survey("scrape", window, sorted(replicas, key=in_natural_order), rate_window_s, quantiles, warnings=warnings)
+
+
+def _readers(pages: Sequence[Page], access: Access, stack: ExitStack) -> list[PageReader]:
+    proxies = [proxy_for(page.url, access.proxy) for page in pages]
+    clients = {
+        proxy: stack.enter_context(
+            http_client(timeout_s=access.timeout_s, proxy=proxy, ca_pem=access.ca_pem, insecure=access.insecure)
+        )
+        for proxy in set(proxies)
+    }
+    return [
+        PageReader(clients[proxy], page.url, access.headers_for(page.url), access.timeout_s, buckets=True)
+        for page, proxy in zip(pages, proxies, strict=True)
+    ]
+
+
+def _names(pages: Sequence[Page]) -> list[str]:
+    """Host and port, as Prometheus names an instance; more only where that tells two apart."""
+    parts = [urlsplit(page.url) for page in pages]
+    names = [part.netloc.rpartition("@")[2] + part.path.removesuffix("/metrics") for part in parts]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} #{number}" for number, name in enumerate(names, 1)]
+
+
+def _problem(name: str, track: Track, discreet: bool) -> Note | None:
+    if track.changing:
+        return changing_processes(name)
+    if len(track.times) < 2:
+        cause = "" if discreet else f": {track.last_error}"
+        return Note("scrape_failed", f"{name} could not be read{cause}. It is left out; check its URL and login.")
+    if not engine_of(track.readings().sources):
+        message = f"{name} has no metric of a known engine, and is left out. Check that the server has its metrics on."
+        return Note("no_known_metrics", message)
+    return None
+
+
+def _add_courses(readings: Readings, track: Track, window: Window) -> None:
+    edges = [0.0, *track.times, window.duration_s]
+    failed = {bisect.bisect(track.times, at) for at in track.failures}
+    readings.gaps = [gap for index, gap in enumerate(pairwise(edges)) if index in failed and gap[1] > gap[0]]
+    readings.missing_s = sum(end - start for start, end in readings.gaps)
+    for name, (signal, operator) in GAUGE_SERIES.items():
+        by_step: dict[float, list[float]] = {}
+        for sample in track.gauges.get((signal, ""), []):
+            value = {"sum": sample.sum, "avg": sample.sum / sample.series, "max": sample.max}[operator]
+            by_step.setdefault(round(round(sample.at / window.step_s) * window.step_s, 3), []).append(value)
+        readings.series[name] = {at: sum(values) / len(values) for at, values in by_step.items()}
+    for name, signal in RATE_SERIES.items():
+        readings.series[name] = _over_time([track], signal, window, _rate)
+    readings.series |= _quantile_series([track], window)
+
+
+Increase = tuple[float, dict[str, float]]  # over so many seconds, by part
+
+
+def _quantile_series(tracks: Sequence[Track], window: Window) -> Courses:
+    return {name: _over_time(tracks, signal, window, _p95) for name, signal in QUANTILE_SERIES.items()}
+
+
+def _over_time(
+    tracks: Sequence[Track], signal: str, window: Window, figure: Callable[[list[Increase]], float | None]
+) -> dict[float, float]:
+    """A figure of the counters' increases over the last few steps, at every step."""
+    values = {}
+    for step in range(1, window.steps + 1):
+        at, increases = step * window.step_s, []
+        for course in (track.courses.get(signal, []) for track in tracks):
+            first = bisect.bisect_left(course, at - _RATE_STEPS * window.step_s, key=lambda point: point[0])
+            last = bisect.bisect_right(course, at + window.step_s / 2, key=lambda point: point[0]) - 1
+            if first < last:
+                (start, before), (end, after) = course[first], course[last]
+                increases.append((end - start, {part: count - before.get(part, 0) for part, count in after.items()}))
+        if increases and (value := figure(increases)) is not None:
+            values[round(at, 3)] = value
+    return values
+
+
+def _rate(increases: list[Increase]) -> float:
+    return sum(sum(counts.values()) / seconds for seconds, counts in increases)
+
+
+def _p95(increases: list[Increase]) -> float | None:
+    buckets = merge([counts for _, counts in increases])
+    found = quantile(buckets, 0.95) if buckets else None
+    return found[0] if found else None
