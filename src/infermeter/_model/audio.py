@@ -61,7 +61,7 @@ class Clip(NamedTuple):
 
 
 class Compressed(Struct):
-    """One compressed file of a reply, as a worker hands it to the parent process."""
+    """A compressed reply, as a worker hands it to the parent process."""
 
     pieces: list[bytes] = []
     at_us: list[int] = []

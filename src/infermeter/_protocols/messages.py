@@ -95,7 +95,9 @@ class MessagesReader(GenerationReader):
 
 def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
     content = message.get("content") or []
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else list(map(_block, content))
+    blocks: list[dict[str, Any]] = (
+        [{"type": "text", "text": content}] if isinstance(content, str) else list(map(_block, content))
+    )
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": message.get("tool_call_id"), "content": blocks}]
     for call in message.get("tool_calls") or ():

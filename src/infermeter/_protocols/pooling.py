@@ -60,7 +60,8 @@ class PoolingReader(Reader):
         top = self._call.target.extra_body.get("top_n") or self._call.request.body.get("top_n")
         if results != self._inputs and results != top:
             raise ReplyError("bad_reply", f"The reply held {results} results for {self._inputs} inputs.")
-        self._tokens = reply.usage and (reply.usage.prompt_tokens or reply.usage.total_tokens)
+        if usage := reply.usage:
+            self._tokens = usage.prompt_tokens or usage.total_tokens
 
     def fill(self, record: Record) -> None:
         record.inputs = self._inputs

@@ -83,7 +83,7 @@ class ResponsesReader(GenerationReader):
         self.finish_reason = {"completed": "stop", "max_output_tokens": "length"}.get(str(reason), str(reason))
         if usage := response.usage:
             self.input_tokens, self.output_tokens = usage.input_tokens, usage.output_tokens
-            self.cached_tokens = usage.input_tokens_details and usage.input_tokens_details.cached_tokens
+            self.cached_tokens = (usage.input_tokens_details or InputDetails()).cached_tokens
         for item in () if self.chunks else response.output or ():
             text = "".join(part.text or part.refusal or "" for part in (*(item.content or ()), *(item.summary or ())))
             other = len(item.name or "") + len(str(item.arguments or ""))

@@ -38,12 +38,12 @@ class Sound:
         self._samples = bytearray() if 0 <= call.conversation < call.target.save_audio else None
         self._opening: list[tuple[bytes, int]] | None = []  # until there is enough to tell the format
         self._wav: WavParser | None = None
-        self._files: list[Compressed] = []
+        self._compressed: Compressed | None = None
         self._bytes = self._frames = self._first_us = self._last_us = self._underrun_us = 0
         self.pieces = 0  # that held sound
 
     def describe(self, kind: object = None, rate: Any = None, channels: Any = None, bits: Any = None) -> None:
-        """What the reply says of its format outside the sound itself. The first word on it stands."""
+        """What the reply says of its format outside the sound itself."""
         if self._opening is None:
             return
         if kind:
@@ -76,8 +76,8 @@ class Sound:
         """Return what the parent process should have. `whole` says that the reply's end was a proper one."""
         if self._opening:
             self._begin(self._opening)
-        if self._files:
-            return msgspec.msgpack.encode(self._files)
+        if self._compressed:
+            return msgspec.msgpack.encode(self._compressed)
         if not self._frames:
             raise ReplyError("no_output", "The reply held no audio samples.")
         if self._wav and self._wav.missing and not whole:
@@ -89,7 +89,7 @@ class Sound:
 
     def fill(self, record: Record) -> None:
         """Of a compressed reply, the parent process fills in the frames and the rate."""
-        if self._files and record.status == "ok":
+        if self._compressed and record.status == "ok":
             record.audio = Audio(frames=0, rate=0, first_us=0, last_us=0)
         elif self._frames:
             record.audio = Audio(
@@ -113,7 +113,7 @@ class Sound:
         if OPENING.match(start):
             self._wav = WavParser()
         elif _COMPRESSED_OPENING.match(start) or self._kind in COMPRESSED:
-            self._files = [Compressed()]
+            self._compressed = Compressed()
         elif self._kind in ("aac", "mp4", "webm"):
             raise undecodable(f"it is {self._kind}; ask for wav, pcm, mp3, flac or opus")
         elif start.startswith(b"RIF") or (self._kind == "wav" and not self._asked_raw):
@@ -122,8 +122,8 @@ class Sound:
             self._take(piece, at_us)
 
     def _take(self, data: bytes, at_us: int) -> None:
-        if self._files:
-            return self._keep(data, at_us)
+        if self._compressed:
+            return self._keep(self._compressed, data, at_us)
         try:
             data = self._wav.feed(data) if self._wav else data
         except ValueError as error:
@@ -140,13 +140,9 @@ class Sound:
             self.pieces += 1
         return None
 
-    def _keep(self, data: bytes, at_us: int) -> None:
-        if not data:
-            return
-        if self._files[-1].pieces and _COMPRESSED_OPENING.match(data):
-            self._files.append(Compressed())
-        self._files[-1].pieces.append(data)
-        self._files[-1].at_us.append(at_us)
+    def _keep(self, kept: Compressed, data: bytes, at_us: int) -> None:
+        kept.pieces.append(data)
+        kept.at_us.append(at_us)
         self.pieces += 1
         self._bytes += len(data) + _PIECE_OVERHEAD
         if self._bytes > self._limit:

@@ -53,9 +53,7 @@ class SpeechReader(Reader):
 
         stated = dict(re.findall(r'(\w+) *= *"?(\d+)', options))
         asked = call.target.extra_body.get("response_format") or _response_format(call)
-        family, _, kind = self._label.strip().partition("/")
-        self._sound.describe(kind if family == "audio" else asked if asked in COMPRESSED else None)
-        self._sound.describe(rate=call.target.extra_body.get("sample_rate"))
+        self._sound.describe(asked if asked in COMPRESSED else None, call.target.extra_body.get("sample_rate"))
         self._sound.describe(
             rate=stated.get("rate") or headers.get("x-sample-rate"),
             channels=stated.get("channels") or headers.get("x-channels"),
@@ -91,6 +89,8 @@ class SpeechReader(Reader):
                 self._events = EventSplitter(self._call.target.max_event_bytes)
             elif _DOCUMENT.match(start) or self._label.startswith("text/") or self._label.endswith("json"):
                 self._document = bytearray()
+            elif self._label.startswith("audio/"):
+                self._sound.describe(self._label.removeprefix("audio/").strip())
         return sum(self._take(piece, at_us) for piece, at_us in pieces)
 
     def _take(self, data: bytes, at_us: int) -> int:

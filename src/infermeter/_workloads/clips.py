@@ -1,12 +1,12 @@
 """The clips to transcribe: files, folders of them, or made-up ones."""
 
-import io
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from infermeter._io.compressed import decode
 from infermeter._io.wav import WavParser
-from infermeter._model.audio import Clip, load_decoder
+from infermeter._model.audio import Clip
 from infermeter._model.errors import InputError
 from infermeter._workloads.media import open_sound
 
@@ -14,7 +14,6 @@ DEFAULT_CLIP = "10s"
 MAX_TOTAL_BYTES = 512 << 20
 _ENDINGS = (".wav", ".mp3", ".flac", ".ogg", ".oga", ".opus")
 _OTHER_SOUND = (".m4a", ".mp4", ".aac", ".webm", ".aif", ".aiff", ".wma")
-_BLOCK_FRAMES = 1 << 16
 
 
 class Clips:
@@ -57,12 +56,10 @@ def _seconds(name: str, data: bytes, kind: str) -> float:
             if parser.pcm:
                 frames, rate = len(samples) // parser.pcm.frame_bytes, parser.pcm.rate
         else:
-            with load_decoder(f"--audio {name}").SoundFile(io.BytesIO(data)) as sound:
-                while block := len(sound.buffer_read(_BLOCK_FRAMES, "int16")):
-                    frames, rate = frames + block // (2 * sound.channels), sound.samplerate
-    except (ValueError, RuntimeError) as error:
-        reason = str(getattr(error, "error_string", error)).rstrip(".")
-        raise InputError(f"--audio {name} cannot be read: {reason}. Convert it to 16-bit WAV.") from None
+            for block in decode(data, f"--audio {name}"):
+                frames, rate = frames + len(block.samples) // block.pcm.frame_bytes, block.pcm.rate
+    except ValueError as error:
+        raise InputError(f"--audio {name} cannot be read: {error}. Convert it to 16-bit WAV.") from None
     if not frames:
         raise InputError(f"--audio {name} holds no sound. Leave it out.")
     return frames / rate

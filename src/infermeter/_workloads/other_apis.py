@@ -38,7 +38,7 @@ def open_inputs(spec: WorkloadSpec) -> Callable[[Workload, Setting], Workload]:
     """Reads the clips, and refuses the flags that would have no effect."""
     if spec.api in TEXT_APIS:
         return lambda workload, setting: workload
-    idle = {"--output-tokens": spec.output_tokens, "--turns": spec.turns}
+    idle: dict[str, object] = {"--output-tokens": spec.output_tokens, "--turns": spec.turns}
     if spec.api in ("speech", "transcription"):
         idle |= {"--prefix-tokens": spec.prefix_tokens or spec.prefix_share, "--tokenizer": spec.tokenizer}
     if spec.api == "transcription":
