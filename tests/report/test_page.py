@@ -135,7 +135,7 @@ def test_single_points_are_overlaid_as_whole_distributions():
     assert not any(one.title.endswith("by load") for one in drawn)
     lines = chart(drawn, "TTFT, cumulative").lines
     assert [(line.name, line.dots[0].y, line.dots[-1].y) for line in lines] == [
-        (n, 0, 1) for n in ("all", "chat", "tiny")
+        (f"cohort {n}", 0, 1) for n in ("all", "chat", "tiny")
     ]
 
 

@@ -71,8 +71,9 @@ def _sections(result: Result) -> Iterator[Section]:
     brief, rest = [table for table in every if table.brief], [table for table in every if not table.brief]
     if result.kind == "observed":
         zone = result.observation.timezone if result.observation else "UTC"
-        yield Section("Pools and replicas", list(observation_charts(result)), brief)
         yield Section("Over time", list(observation_strips(result)), note=f"Times are in {zone}. A break is a gap.")
+        yield Section("Pools and replicas", list(observation_charts(result)))
+        yield Section("Figures", tables=brief)
         rest += showable([query_table(result.observation)] if result.observation else [])
     elif result.study:
         yield Section("Fronts", list(study_charts(result, result.study)))

@@ -40,7 +40,7 @@ class Names:
     def curve(self, point: Point) -> str:
         """What sets the point apart, its load level aside. Points that share it lie on one curve."""
         parts = [
-            point.cohort if self._cohorts else "",
+            f"cohort {point.cohort}" if self._cohorts else "",
             settings({key: point.config[key] for key in self._config if key in point.config}),
             settings({key: point.workload[key] for key in self._workload if key in point.workload}),
             "" if self.shape else point.load.shape,

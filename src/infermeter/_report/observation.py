@@ -30,13 +30,12 @@ _REPLICA_COLUMNS = {
     "requests": Column("Requests"),
     "output_tps": Column("Output", "tok/s"),
     "ttft_ms.mean": Column("TTFT", "mean ms"),
-    "ttft_ms.p95": Column("TTFT", "p95 ms"),
     "tpot_ms.mean": Column("TPOT", "mean ms"),
     "waiting.max": Column("Waiting", "max"),
     "kv_usage.max": Column("KV", "max"),
 }
 _REPLICAS_IN_BRIEF, _REPLICAS_TRACED, _POOLS_SIDE_BY_SIDE = 24, 12, 12
-_BUCKET_NOTE = "A quantile is interpolated: only its bucket, in brackets, is certain. A dash means no data."
+_BUCKET_NOTE = "A dash means no data. A quantile is interpolated within its bucket, which is in brackets if known."
 _TICK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 

@@ -29,7 +29,7 @@ class Headline(NamedTuple):
 def subject(result: Result) -> str:
     """What was measured, in a few words."""
     if seen := result.observation:
-        return f"{seen.start} to {seen.end}" + ", anonymized" * seen.anonymized
+        return f"{seen.start} to {seen.end}".replace("T", " ") + ", anonymized" * seen.anonymized
     model, url = result.target.get("model"), result.target.get("url")
     files = [plain(source["file"]) for source in result.provenance if source.get("file")]
     if not model and not url:
@@ -175,7 +175,8 @@ def _best(points: list[Point], rate: str) -> Point:
 def _sum_up(points: list[Point], named: Names) -> str:
     rate = names.throughput(points)
     point = _best(points, rate)
-    place, failed = named.full(point), point.requests.failed or 0
+    curve, failed = named.curve(point), point.requests.failed or 0
+    place = f"{point.load} ({curve})" if curve else str(point.load)
     if point.requests.ok == 0:
         return f"At {place}, no request succeeded" + (f"; {failed:,} failed." if failed else ".")
     parts = [f"{number(point.metrics[rate])} {names.rate_unit(rate)}"] if names.present([point], rate) else []

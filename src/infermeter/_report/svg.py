@@ -26,7 +26,7 @@ _MARKERS = (
     "M-4-2l2-2 2 2 2-2 2 2-2 2 2 2-2 2-2-2-2 2-2-2 2-2z",
 )
 _COLOURS = 7
-_DASHES = ("none", "7 3", "2 3", "9 3 2 3")
+_DASHES = ("none", "7 3", "2 3", "9 3 2 3", "14 4")
 
 
 def draw(chart: Chart) -> Markup:

@@ -10,6 +10,8 @@ from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value,
 from infermeter._report.table import Cell, Column, Mark, Table
 from infermeter._report.wording import DASH, mapping, number, span
 
+_LENGTHS = ("input_tokens.mean", "output_tokens.mean", "audio_duration_s.mean", "cached_share", "intended_cached_share")
+_RATES = ("request_rps", "offered_rps", "peak_concurrency", "steady_output_tps", "decode_tps.p50", "duration_s")
 _SERVER_COLUMNS = {
     "peak_running": Column("Running", "peak"),
     "peak_waiting": Column("Waiting", "peak"),
@@ -18,6 +20,8 @@ _SERVER_COLUMNS = {
     "prefix_hit_rate": Column("Prefix", "hits"),
     "spec_acceptance_rate": Column("Drafts", "accepted"),
     "mean_queue_ms": Column("Queue", "mean ms"),
+    "mean_compute_ms": Column("Compute", "mean ms"),
+    "mean_batch_size": Column("Batch", "mean"),
     "mean_gpu_util": Column("GPU use", "mean"),
     "peak_gpu_memory_gib": Column("GPU memory", "peak GiB"),
     "mean_power_w": Column("Power", "mean W"),
@@ -34,7 +38,11 @@ def sweep_tables(points: Sequence[Point]) -> Iterator[Table]:
     yield _intervals(points, "Range of the repeats", lambda spread: (spread.min, spread.max), brief=False)
     yield from _server(points)
     yield _worst_clients(points)
-    yield _work(points)
+    shared = any(point.metrics.get("intended_cached_share") for point in points)
+    yield _figures(
+        "Lengths and cache hits", points, _LENGTHS, brief=shared or len({point.cohort for point in points}) > 1
+    )
+    yield _figures("Rates", points, _RATES, brief=False)
     if last := [point for point in points if point.turns][-1:]:
         yield turns_table(last[0], f"By turn of a conversation, at {Names(points).full(last[0])}")
 
@@ -119,7 +127,8 @@ def _server(points: Sequence[Point]) -> Iterator[Table]:
             return [number(figures.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
 
         title = "Inside the server" + (f": {role}" if role else "")
-        yield by_point(title, points, list(_SERVER_COLUMNS.values()), cells)
+        scraped = [point for point in points if point.server]
+        yield by_point(title, scraped, list(_SERVER_COLUMNS.values()), cells, named=Names(points))
 
 
 def _worst_clients(points: Sequence[Point]) -> Table:
@@ -132,12 +141,8 @@ def _worst_clients(points: Sequence[Point]) -> Table:
     return by_point("The worst client", points, columns, cells, note="Its latency includes its own waits.")
 
 
-def _work(points: Sequence[Point]) -> Table:
-    keys = ["request_rps", "offered_rps", "peak_concurrency", "steady_output_tps", "decode_tps.p50", "itl_ms.p99"]
-    keys += ["input_tokens.mean", "output_tokens.mean", "cached_share", "intended_cached_share", "duration_s"]
-
+def _figures(title: str, points: Sequence[Point], keys: Sequence[str], *, brief: bool) -> Table:
     def cells(point: Point) -> list[str]:
         return names.numbers(point.metrics, keys)
 
-    shared = any(point.metrics.get("intended_cached_share") for point in points)
-    return by_point("Rates and lengths", points, list(map(names.column, keys)), cells, brief=shared)
+    return by_point(title, points, list(map(names.column, keys)), cells, brief=brief)
