@@ -42,10 +42,8 @@ _COLUMNS = {
 }
 _BODIES = ("body", "params")  # of OpenAI's and Anthropic's batch files
 _NOT_PASSED = ("model", "stream", "stream_options", *_COLUMNS["output"])
-_PASSED = (
-    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "stop"),
-    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_PASSED = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "stop", *_SAMPLING)
 _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
@@ -78,7 +76,7 @@ def read_dataset(path: Path, asked_format: str | None, asked_columns: dict[str, 
     kind = (asked_format or detect_format(path, prompts)).replace("jsonl", "json")
     entries: list[Entry] = []
     used: dict[str, str] = {}
-    for place, row in _rows(path, kind, prompts, [name for _, own in names for name in own]):
+    for place, row in _rows(path, kind, prompts, dict(names)):
         try:
             entries.append(_entry(place, _encodable(row), names, used))
         except _RowError as error:
@@ -92,9 +90,10 @@ def read_dataset(path: Path, asked_format: str | None, asked_columns: dict[str, 
     return DatasetFile(kind, used, entries)
 
 
-def _rows(path: Path, kind: str, prompts: Collection[str], columns: list[str]) -> Iterator[Row]:
+def _rows(path: Path, kind: str, prompts: Collection[str], names: dict[str, tuple[str, ...]]) -> Iterator[Row]:
+    columns = [name for own in names.values() for name in own]
     if kind == "json":
-        yield from json_rows(path, prompts)
+        yield from json_rows(path, [name for name in prompts if name != "prompts"])  # a plural holds the rows
     elif kind == "parquet":
         yield from parquet_rows(path, [*columns, *_BODIES, *_PASSED, "context"])
     elif kind == "text":
@@ -103,7 +102,7 @@ def _rows(path: Path, kind: str, prompts: Collection[str], columns: list[str]) -
     else:
         with open_table(path, [*prompts, *columns]) as table:
             table.column(*prompts)  # refuses two of one name
-            numbers = [table.column(*_COLUMNS["output"]), *map(table.column, _PASSED[_PASSED.index("temperature") :])]
+            numbers = [table.column(*names["output"]), *map(table.column, _SAMPLING)]
             for row in table:
                 cells: list[Any] = list(row[1])
                 for column in numbers:
@@ -148,6 +147,9 @@ def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...
     prompt = given.get("prompt", "")
     if prompt and keys["prompt"].lower() in _CONVERSATIONS and not isinstance(prompt := embedded(prompt), list):
         raise _RowError(f"{keys['prompt']!r} holds {str(prompt)[:40]!r}, but expected a JSON list of messages.")
+    several = isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str) for item in prompt)
+    if several and keys["prompt"].lower() not in _CONVERSATIONS:
+        raise _RowError(f"{keys['prompt']!r} holds several texts. Give each its own row, or name the key 'turns'.")
     if isinstance(prompt, str) and "context" in given:
         prompt = f"{prompt}\n\n{given['context']}"
     messages = _messages(prompt)

@@ -29,10 +29,12 @@ def grow(ids: Integers, starts: Integers, counts: Integers) -> tuple[PrefixTree,
     leaves = np.full(len(starts), ROOT, np.int32)
     parents, level_starts = [np.zeros(1, np.int32)], [1]
     rows = np.flatnonzero(counts > 0)
+    # With small ids, keys keep the order of the depth before, which makes sorting quick.
+    step = np.uint64(2**32) if ids.itemsize <= 4 else _MIX
     while len(rows):
         depth = len(parents) - 1
-        keys = ids[starts[rows] + depth].astype(np.uint64) + leaves[rows].astype(np.uint64) * _MIX
-        order = np.argsort(keys)
+        keys = ids[starts[rows] + depth].astype(np.uint64) + leaves[rows].astype(np.uint64) * step
+        order = np.argsort(keys, kind="stable")
         rows, keys = rows[order], keys[order]
         follows = np.append(False, keys[1:] == keys[:-1])
         shared = follows | np.append(follows[1:], False)
@@ -44,7 +46,10 @@ def grow(ids: Integers, starts: Integers, counts: Integers) -> tuple[PrefixTree,
     return PrefixTree(np.concatenate(parents), level_starts), leaves
 
 
-def chain_of(depths: Integers) -> tuple[PrefixTree, Integers]:
-    """One prefix, of which each row has its first `depths` blocks."""
-    deepest = int(depths.max())
-    return PrefixTree(np.maximum(np.arange(deepest + 1) - 1, 0), list(range(1, deepest + 2))), depths
+def chain_of(depths: Integers, order: Integers) -> tuple[PrefixTree, Integers]:
+    """One prefix, of which each row finds `depths` blocks sent before. The row before it brings those that are new."""
+    reach, leaves = np.maximum.accumulate(depths[order]), depths.copy()
+    rises = np.flatnonzero(np.diff(reach))
+    leaves[order[rises]] = reach[rises + 1]
+    deepest = int(reach[-1])
+    return PrefixTree(np.maximum(np.arange(deepest + 1) - 1, 0), list(range(1, deepest + 2))), leaves

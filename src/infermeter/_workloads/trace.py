@@ -55,17 +55,18 @@ def read_trace(path: Path, time_unit: str | None, block_tokens: int | None, colu
             f"{path} spans {times.max() / 86400:,.0f} days, read in {unit}. Check --time-unit and its timestamps."
         )
     outputs = np.asarray(file.outputs) if file.outputs else np.zeros_like(inputs)
+    order = np.argsort(times, kind="stable")
     if file.hash_ids:
-        ends = np.asarray(file.hash_ends)
-        counts = np.diff(ends, prepend=0)
+        counts = np.asarray(file.hash_counts).astype(np.int32)
+        starts = np.cumsum(counts, dtype=np.int64) - counts
         block_tokens = block_tokens or _block_size(inputs, counts, path)
-        tree, leaves = grow(np.asarray(file.hash_ids), ends - counts, np.minimum(counts, -(-inputs // block_tokens)))
+        tree, leaves = grow(np.asarray(file.hash_ids), starts, np.minimum(counts, -(-inputs // block_tokens)))
     elif block_tokens:
         raise InputError(f"--block-tokens has no effect: {path} has no hash_ids.")
     else:
         shared = np.asarray(file.shared) if file.shared else np.zeros_like(inputs)
         block_tokens = 16 * (1 + int(shared.max()) // (16 * _MAX_CHAIN_BLOCKS))
-        tree, leaves = chain_of(shared // block_tokens)
+        tree, leaves = chain_of(shared // block_tokens, order)
     usable = (inputs > 0) & ((outputs > 0) | (not file.outputs))
     empty, unsorted = int((~usable).sum()), int((np.diff(times) < 0).sum()) * (file.format != "infermeter")
     if empty == len(times):
@@ -87,7 +88,6 @@ def read_trace(path: Path, time_unit: str | None, block_tokens: int | None, colu
         "rows_empty": empty,
         "rows_unsorted": unsorted,
     }
-    order = np.argsort(times, kind="stable")
     return Recording(
         times_s=times,
         inputs=inputs,

@@ -1,27 +1,33 @@
 """Reads a trace into plain columns of numbers, quickly and in little memory."""
 
 import hashlib
-import math
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from infermeter._io.table import column_name, open_table
+from infermeter._io.table import Row as TableRow
+from infermeter._io.table import Table, column_name, open_table
+from infermeter._io.text import open_text
 from infermeter._model.errors import InputError
 from infermeter._model.lengths import MAX_TOKENS
 from infermeter._model.record import Record
+from infermeter._model.workload import TIME_UNITS
 from infermeter._workloads.rows import Row, detect_format, embedded, find_key, json_rows, listing, parquet_rows, where
 from infermeter._workloads.timestamps import Dates
 
+T = TypeVar("T")
 _TIMES = ("timestamp", "time", "arrival_time", "arrived_at", "offset", "start_time")
 _COLUMNS = {
-    "time": (*_TIMES, *(f"{name}_{unit}" for name in _TIMES for unit in ("s", "ms", "us", "ns"))),
+    "time": (
+        *_TIMES,
+        *(name + form.format(unit) for name in _TIMES for unit in TIME_UNITS for form in ("_{}", " ({})")),
+    ),
     "input": (
         *("input_length", "ContextTokens", "Request tokens"),
         *("input_tokens", "prompt_tokens", "input_len", "prompt_len", "num_prefill_tokens"),
@@ -33,6 +39,15 @@ _COLUMNS = {
     "blocks": ("hash_ids",),
 }
 _FORMATS = {"inputlength": "mooncake", "contexttokens": "azure", "requesttokens": "burstgpt"}
+_COUNT = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+_REGULAR: dict[str, Any] = {
+    "time": Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)],
+    "input": _COUNT,
+    "output": _COUNT,
+    "blocks": list[Any],
+}
+_NO_COUNT = f"is not a count of tokens from 0 to {MAX_TOKENS:,}"
+_BATCH = 256
 _DATED = re.compile(r"\d\s*[:/-]\d")
 
 
@@ -46,18 +61,22 @@ class TraceFile:
         self.columns: dict[str, str] = {}  # role -> the file's name for it
         self.time_unit: str | None = None  # as the format or the column's name states it
         self.dated = False
-        self.times, self.inputs, self.outputs = array("d"), array("i"), array("i")
-        self.hash_ids, self.hash_ends = array("q"), array("q")  # row i has hash_ids[hash_ends[i - 1]:hash_ends[i]]
+        self._clear()
         self.shared = array("i")  # of infermeter's own records, which state a length in place of ids
         self._dates = Dates()
         names = [name for own in self._names.values() for name in own]
         kind = detect_format(path, names)
         if kind in ("json", "parquet"):
-            self._read_objects(json_rows(path, [*names, "sent_us"]) if kind == "json" else parquet_rows(path, names))
+            rows = json_rows(path, [*names, "sent_us"]) if kind == "json" else parquet_rows(path, names)
+            self._read_objects(rows)
         else:
-            self._read_table([name for role, own in self._names.items() if role != "blocks" for name in own])
+            self._read_table([self._names["time"][0], *self._names["input"], *self._names["output"]])
         if not self.times:
             raise InputError(f"{path} is empty: it has no requests to replay.")
+
+    def _clear(self) -> None:
+        self.times, self.inputs, self.outputs = array("d"), array("i"), array("i")
+        self.hash_ids, self.hash_counts = array("I"), array("I")  # every row's ids, one after another, and how many
 
     def _find_columns(self, keys: Iterable[str], place: int | str) -> None:
         keys = list(keys)
@@ -80,23 +99,18 @@ class TraceFile:
             self._find_columns(table.header, table.header_line)
             time, size = (table.column(self.columns[role]) or 0 for role in ("time", "input"))
             output, blocks = (table.column(self.columns.get(role, "\0")) for role in ("output", "blocks"))
-            for row in table:
-                cells = row[1]
-                if not self.times:
-                    self.dated = bool(_DATED.search(cells[time]))
-                try:
-                    self.times.append(self._dates.seconds(cells[time]) if self.dated else table.number(row, time))
-                    if blocks is not None:
-                        self._add_ids(embedded(cells[blocks] or "[]"))
-                except ValueError as error:
-                    raise table.error(
-                        row, time if len(self.times) == len(self.inputs) else blocks or 0, str(error)
-                    ) from None
-                for column, values in ((size, self.inputs), (output, self.outputs)):
-                    if column is not None:
-                        if not 0 <= (tokens := table.number(row, column, whole=True)) <= MAX_TOKENS:
-                            raise table.error(row, column, f"is not a count of tokens from 0 to {MAX_TOKENS:,}")
-                        values.append(int(tokens))
+            rows = iter(table)
+            while batch := list(islice(rows, _BATCH)):
+                self.dated = self.dated if self.times else bool(_DATED.search(batch[0][1][time]))
+                if self.dated:
+                    self.times.fromlist(_each(table, batch, time, self._dates.seconds))
+                else:
+                    self.times.fromlist([table.number(row, time) for row in batch])
+                self.inputs.fromlist(_counts(table, batch, size))
+                if output is not None:
+                    self.outputs.fromlist(_counts(table, batch, output))
+                if blocks is not None:
+                    _each(table, batch, blocks, lambda cell: self._add_ids(embedded(cell or "[]")))
 
     def _read_objects(self, rows: Iterator[Row]) -> None:
         if (first := next(rows, None)) is None:
@@ -105,12 +119,13 @@ class TraceFile:
             self._read_records(chain([first], rows))
             return
         self._find_columns(first[1] if isinstance(first[1], dict) else (), first[0])
+        if isinstance(first[0], int) and self._read_regular_lines():
+            return
         time, size, output, blocks = map(self.columns.get, _COLUMNS)
         for place, row in chain([first], rows):
             key = time
             try:
-                value = row[key]
-                self.times.append(value if type(value) is int and abs(value) < 1e30 else self._time(value))
+                self.times.append(self._time(row[key]))
                 self.inputs.append(_tokens(row[key := size]))
                 if output:
                     self.outputs.append(_tokens(row[key := output]))
@@ -123,12 +138,35 @@ class TraceFile:
             except ValueError as error:
                 raise InputError(f"{where(self.path, place)}, {key}: {str(row[key])[:60]!r} {error}.") from None
 
+    def _read_regular_lines(self) -> bool:
+        """JSON Lines of plain numbers, four times as fast. Any other row leaves the file to the careful reader."""
+        if len(set(self.columns.values())) < len(self.columns):
+            return False
+        shape = msgspec.defstruct(
+            "Line", [(role, _REGULAR[role]) for role in self.columns], rename=self.columns, gc=False
+        )
+        with open_text(self.path) as file:
+            try:
+                decode = msgspec.json.Decoder(shape).decode_lines
+                while text := file.read(1 << 18):
+                    lines: list[Any] = decode(text + file.readline())
+                    self.times.fromlist([line.time for line in lines])
+                    self.inputs.fromlist([line.input for line in lines])
+                    if "output" in self.columns:
+                        self.outputs.fromlist([line.output for line in lines])
+                    if "blocks" in self.columns:
+                        for line in lines:
+                            self._add_ids(line.blocks)
+            except (msgspec.DecodeError, RecursionError):
+                self._clear()
+        return bool(self.times)
+
     def _time(self, value: Any) -> float:
         if isinstance(value, datetime) or (isinstance(value, str) and _DATED.search(value)):
             self.dated = True
             return self._dates.seconds(str(value))
         number = embedded(value)
-        if type(number) not in (int, float) or not abs(number) < 1e30 or math.isnan(number):
+        if type(number) not in (int, float) or not abs(number) < 1e30:
             raise ValueError("is neither a number nor a date")
         return float(number)
 
@@ -137,9 +175,10 @@ class TraceFile:
             raise ValueError("is not a list of block ids")
         try:
             self.hash_ids.fromlist(ids)
-        except (TypeError, OverflowError):  # real hashes: text, or numbers of 64 bits and more
+        except (TypeError, OverflowError):  # real hashes: text, or numbers of more than 32 bits
+            self.hash_ids = self.hash_ids if self.hash_ids.typecode == "Q" else array("Q", self.hash_ids)
             self.hash_ids.fromlist([_small(block) for block in ids])
-        self.hash_ends.append(len(self.hash_ids))
+        self.hash_counts.append(len(ids))
 
     def _read_records(self, rows: Iterator[Row]) -> None:
         """Each request at the time that it was due; the measurements of a sweep follow one another."""
@@ -162,16 +201,36 @@ class TraceFile:
             latest = max(latest, start + record.sent_us + record.end_us)
 
 
+def _each(table: Table, batch: list[TableRow], column: int, read: Callable[[str], T]) -> list[T]:
+    values: list[T] = []
+    try:
+        values.extend(read(cells[column]) for _, cells in batch)
+    except ValueError as error:
+        raise table.error(batch[len(values)], column, str(error)) from None
+    return values
+
+
+def _counts(table: Table, batch: list[TableRow], column: int) -> list[int]:
+    try:
+        counts = [int(cells[column]) for _, cells in batch]
+    except ValueError:
+        counts = [int(table.number(row, column, whole=True)) for row in batch]
+    if min(counts) < 0 or max(counts) > MAX_TOKENS:
+        row = next(row for row, count in zip(batch, counts, strict=True) if not 0 <= count <= MAX_TOKENS)
+        raise table.error(row, column, _NO_COUNT)
+    return counts
+
+
 def _tokens(value: Any) -> int:
     if type(value) is int and 0 <= value <= MAX_TOKENS:
         return value
     number = embedded(value)
     if type(number) not in (int, float) or not 0 <= number <= MAX_TOKENS or number % 1:
-        raise ValueError(f"is not a count of tokens from 0 to {MAX_TOKENS:,}")
+        raise ValueError(_NO_COUNT)
     return int(number)
 
 
 def _small(block: object) -> int:
-    if isinstance(block, int | float) and abs(block) < 2**63 and block == int(block):
+    if isinstance(block, int | float) and 0 <= block < 2**64 and block == int(block):
         return int(block)
-    return int.from_bytes(hashlib.sha256(ascii(block).encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(ascii(block).encode()).digest()[:8])
