@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from infermeter._metrics.values import request_values
 from infermeter._model.audio import Pcm, parse_audio_format
 from infermeter._model.errors import InputError
+from infermeter._model.record import Record
 from infermeter._protocols.apis import APIS
 from tests.apis.replies import ENDLESS, b64, bytewise, call, chunk, encoded, header, play, samples, wav
 from tests.mock import event
@@ -152,6 +153,15 @@ def test_a_whole_reply_with_less_than_its_header_states_is_counted_and_flagged()
 def test_any_bytes_give_a_record(start, pieces):
     record = play(SPEECH, (0, start), *enumerate(pieces))
     assert record.status == "failed" or request_values(record)["audio_duration_s"] > 0
+
+
+@pytest.mark.parametrize(("gap_us", "doubted"), [(1000, [0, 3]), (900_000, [0, 1, 3])])
+def test_a_late_read_in_mid_stream_matters_only_with_an_underrun(gap_us, doubted):
+    reader = APIS["speech"].reader(RAW, {})
+    for read in (1, 2, 2, 3, 3):
+        reader.feed(samples(3200), read * gap_us)
+    reader.fill(record := Record(index=0, status="ok", sent_us=0, end_us=0, late_reads=[(0, 9), (1, 9), (3, 9)]))
+    assert [piece for piece, _ in record.late_reads] == doubted
 
 
 def test_samples_are_not_kept():

@@ -2,9 +2,11 @@
 
 import pytest
 
+ONE_THREAD = ("--threads", 1)  # two spin against each other on a busy machine
+
 
 def test_real_embeddings(cli, start_llama):
-    server = start_llama("--embeddings", "--pooling", "mean")
+    server = start_llama("--embeddings", "--pooling", "mean", *ONE_THREAD)
     options = ("--batch-size", "1,4", "--input-tokens", 24, "--requests", 4, "--concurrency", 2, "--json")
     points = cli("run", server.url, "--api", "embeddings", *options).result["points"]
     for point, size in zip(points, (1, 4), strict=True):
@@ -15,7 +17,8 @@ def test_real_embeddings(cli, start_llama):
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])
-def test_real_typed_events(cli, llama, api):
+def test_real_typed_events(cli, start_llama, api):
+    llama = start_llama(*ONE_THREAD)
     ran = cli("run", llama.url, "--api", api, "--input-tokens", 64, "--output-tokens", 4, "--requests", 3, "--json")
     metrics = ran.point["metrics"]
     assert (ran.point["requests"]["ok"], metrics["ttft_ms"]["n"], metrics["total_input_tokens"]) == (3, 3, 3 * 64)

@@ -139,7 +139,7 @@ def encode(call: Call) -> Encoded:
     }
     if system := [block for message in chat if message["role"] in instructing for block in _blocks(message)]:
         body["system"] = system
-    # The API itself refuses the field, so it is sent only where the probe saw it work.
+    # Anthropic refuses the field, so it is sent only once the probe has seen it accepted.
     if request.output_tokens and call.target.dialect.ignore_eos and call.target.probe:
         body["ignore_eos"] = True
     if tools := request.body.get("tools"):

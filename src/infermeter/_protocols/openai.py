@@ -155,7 +155,7 @@ class OpenAiReader(GenerationReader):
             self._sound.describe(None if kind == "wav" else kind)
             self._sound.describe(stated.get("format"), stated.get("sample_rate_hz"), stated.get("channels"))
         self._sound.feed_base64(data, at_us)
-        if self.chunks < MAX_CHUNKS:
+        if len(self._sound_chunks) < self._sound.pieces and self.chunks < MAX_CHUNKS:
             self._sound_chunks.append(self.chunks)
             self.chunks += 1
 

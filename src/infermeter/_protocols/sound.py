@@ -41,6 +41,7 @@ class Sound:
         self._compressed: Compressed | None = None
         self._bytes = self._frames = self._first_us = self._last_us = self._underrun_us = 0
         self.pieces = 0  # that held sound
+        self._before_last_read = 0
 
     def describe(self, kind: object = None, rate: Any = None, channels: Any = None, bits: Any = None) -> None:
         """What the reply says of its format outside the sound itself."""
@@ -102,6 +103,8 @@ class Sound:
             )
             if self._wav and self._wav.missing:
                 record.flags.append("short_wav")
+            if not (record.chunk_us or self._underrun_us):  # then a late read in mid-stream has changed no figure
+                record.late_reads = [late for late in record.late_reads if not 0 < late[0] < self._before_last_read]
 
     @property
     def _pcm(self) -> Pcm:
@@ -136,6 +139,8 @@ class Sound:
             if not self._frames:
                 self._first_us = at_us
             self._underrun_us = max(self._underrun_us, at_us - self._first_us - self._frames * 10**6 // pcm.rate)
+            if at_us > self._last_us:
+                self._before_last_read = self.pieces
             self._frames, self._last_us = frames, at_us
             self.pieces += 1
         return None
