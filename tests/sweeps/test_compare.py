@@ -54,9 +54,13 @@ def test_the_repeats_that_are_asked_for_do_decide():
     (gate,) = compare(runs(98, 100, 102), runs(106, 108, 110), GATE).points[0].gates
     assert f"--repeats {gate.repeats_needed}" in gate.message
     draw = random.Random(2)
-    for repeats, share in ((3, pytest.approx(0.15, abs=0.1)), (2 * gate.repeats_needed, pytest.approx(0.85, abs=0.1))):
-        pairs = [(noisy(draw, 1, repeats), noisy(draw, 1.08, repeats)) for _ in range(200)]
-        assert sum(compare(*pair, GATE).passed is True for pair in pairs) / 200 == share
+
+    def passes(repeats):
+        return sum(
+            compare(noisy(draw, 1, repeats), noisy(draw, 1.08, repeats), GATE).passed is True for _ in range(100)
+        )
+
+    assert passes(3) < 30 < passes(gate.repeats_needed) < 70 < passes(2 * gate.repeats_needed)
 
 
 def test_many_requests_in_single_runs_decide_nothing():

@@ -1,6 +1,5 @@
 """Says in words where throughput stops growing and why, as far as the points give evidence."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,24 +7,15 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import structs
 
+from infermeter._metrics.diagnosis_causes import from_latencies, from_telemetry
+from infermeter._metrics.diagnosis_words import brief, label, rate_key, throughput
 from infermeter._metrics.repeats import failed_share
-from infermeter._model.figures import FIGURES
 from infermeter._model.note import Note
 from infermeter._model.result import Point
 
-_RATES = {
-    "audio_throughput": "audio s/s",
-    "output_tps": "output tokens/s",
-    "inputs_per_s": "inputs/s",
-    "request_rps": "requests/s",
-}
 _FLAT = 0.15  # throughput that grows slower than load^0.15 (11% per doubling) has stopped growing
 _NEAR_PEAK = 0.85
-_PROMPT_HEAVY = 30  # input tokens per output token
 _WALL = 0.05  # of requests
-_FULL_KV = 0.9
-_LASTING_QUEUE = 0.25  # requests waiting, on average
-_PREFILL_BOUND = (0.7, 1.5)  # of the server's time; far above 1, the time to the first token is not spent in turn
 _MOST_CURVES = 12
 
 
@@ -71,25 +61,6 @@ def quota_share(point: Point) -> float:
     """The share of requests refused with 429, if that makes a wall; else 0."""
     share = point.errors.get("http_429", 0) / max(1, (point.requests.ok or 0) + (point.requests.failed or 0))
     return share if share >= _WALL else 0.0
-
-
-def rate_key(points: list[Point]) -> str:
-    return next((key for key in _RATES if any(point.figure(key) for point in points)), "request_rps")
-
-
-def throughput(point: Point, key: str | None = None) -> str:
-    key = key or rate_key([point])
-    return f"{brief(point.figure(key) or 0)} {_RATES[key]}"
-
-
-def label(key: str) -> str:
-    """`ttft_ms.p95` as `TTFT p95`."""
-    name, _, statistic = key.partition(".")
-    return f"{'E2E' if name == 'e2e_ms' else FIGURES[name].label} {statistic}" if statistic else _RATES.get(name, name)
-
-
-def brief(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 
 
 def _curves(points: list[Point]) -> list[_Curve]:
@@ -184,128 +155,10 @@ def _causes(curve: _Curve) -> Iterator[Note]:
     capped = top.load.max_in_flight and (top.figure("peak_concurrency") or 0) >= top.load.max_in_flight
     if capped and any(note.code == "rate_not_held" for note in top.warnings):
         yield Note("client_limit", f"At {top.load}, --max-in-flight {top.load.max_in_flight} held requests back.")
-    cause = _from_telemetry(points) or _from_telemetry(curve.served)
-    if cause := cause or (_from_latencies(points) if _knee(points) else None):
+    cause = from_telemetry(points) or from_telemetry(curve.served)
+    if cause := cause or (from_latencies(points, knee) if (knee := _knee(points)) else None):
         yield cause
     failing = [point for point in curve.points if (failed_share(point) or 0) >= _WALL and not quota_share(point)]
     if failing and len(curve.points) > 1:
         kind = f", most with {next(iter(failing[0].errors))}" if failing[0].errors else ""
         yield Note("errors", f"At {failing[0].load}, {failed_share(failing[0]):.0%} of requests failed{kind}.")
-
-
-def _engine(point: Point) -> dict[str, Any]:
-    """The server's figures; where it has roles, those of the role with the longest queue."""
-    roles = [figures | {"role": role} for role, figures in (point.server.get("roles") or {}).items()]
-    return max([point.server, *roles], key=lambda figures: figures.get("peak_waiting") or 0)
-
-
-def _from_telemetry(points: list[Point]) -> Note | None:
-    if not points:
-        return None
-    top, figures = points[-1], _engine(points[-1])
-    running, waiting, usage = (figures.get(key) for key in ("peak_running", "peak_waiting", "peak_kv_usage"))
-    preemptions, server = figures.get("preemptions"), f"{figures['role']} role" if "role" in figures else "server"
-    if preemptions or (waiting and (usage or 0) >= _FULL_KV):
-        seen = [
-            usage and f"it was {usage:.0%} full",
-            preemptions and f"{preemptions:,.0f} requests were preempted",
-            waiting and running and f"up to {waiting:,.0f} waited while at most {running:,.0f} ran",
-        ]
-        return Note(
-            "kv_cache",
-            f"The limit is the {server}'s KV cache: at {top.load}, {', '.join(filter(None, seen))}. "
-            "Give it more memory, quantise it, or shorten the requests.",
-        )
-    if not (waiting and running):
-        return None
-    if prefill := _prefill(points, f" Up to {waiting:,.0f} waited while at most {running:,.0f} ran."):
-        return prefill
-    # A request also waits for a moment while others' prompts are read; at a limit, it waits for one of them to end.
-    held = [point for point in points if _held_at(point, running)][-6:]
-    if top not in held or any((_engine(point).get("peak_running") or 0) > running for point in points):
-        return None
-    if len(points) == 1 and (_typical(top, "input_tokens") or 0) > _PROMPT_HEAVY * (
-        _typical(top, "output_tokens") or 1
-    ):
-        message = f"Up to {waiting:,.0f} requests waited while at most {running:,.0f} ran. With prompts this long, "
-        return Note("queueing", f"{message}the limit may be prefill or the sequence limit; a sweep would tell.")
-    queues = _listed([f"{_engine(point)['peak_waiting']:,.0f}" for point in held])
-    levels = _listed([f"{point.load.level:g}" for point in held])
-    if usage is not None:
-        cache = f"The KV cache was at most {math.ceil(100 * usage)}% full."
-    else:
-        cache = f"{'Nothing was preempted; ' if preemptions == 0 else ''}KV cache usage is not reported."
-    return Note(
-        "sequence_limit",
-        f"The limit {'is' if len(held) > 1 else 'appears to be'} the {server}'s sequence limit of {running:,.0f}: "
-        f"it never ran more at once, while {queues} waited at {top.load.shape} {levels}. {cache} "
-        "Raise the limit (vLLM --max-num-seqs, SGLang --max-running-requests, llama.cpp --parallel), or add replicas.",
-    )
-
-
-def _held_at(point: Point, running: float) -> bool:
-    figures = _engine(point)
-    mean_waiting = figures.get("mean_waiting")
-    lasting = figures.get("peak_waiting") and (mean_waiting is None or mean_waiting >= _LASTING_QUEUE)
-    in_flight = point.figure("peak_concurrency") or (
-        None if point.load.shape in ("rate", "trace") else point.load.level
-    )
-    return bool(lasting) and figures.get("peak_running") == running and (in_flight is None or in_flight > running)
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def _typical(point: Point, name: str) -> float | None:
-    return point.figure(f"{name}.mean") or point.figure(f"{name}.p50")
-
-
-def _per_second(point: Point) -> float | None:
-    """Requests; a typed-in table may give only tokens."""
-    tokens, rate = _typical(point, "output_tokens") or point.workload.get("output_tokens"), point.figure("output_tps")
-    return point.figure("request_rps") or (rate / tokens if rate and isinstance(tokens, int | float) else None)
-
-
-def _prefill(points: list[Point], evidence: str = "") -> Note | None:
-    """At the lightest load, TTFT less one step is the time of one prompt. Do the prompts fill the server's time?"""
-    light, top = points[0], points[-1]
-    first_ms, rate = light.figure("ttft_ms.p50") or _typical(light, "ttft_ms"), _per_second(top)
-    step_ms, loaded_ms = _typical(light, "tpot_ms") or 0, _typical(top, "tpot_ms") or 0
-    if light is top or not first_ms or not rate or loaded_ms < 1.5 * step_ms:
-        return None
-    if not _PREFILL_BOUND[0] <= (share := (first_ms - step_ms) * rate / 1000) <= _PREFILL_BOUND[1]:
-        return None
-    return Note(
-        "prefill",
-        f"The limit is prefill: one prompt takes about {brief(first_ms - step_ms)} ms to read, and at {top.load}, "
-        f"{brief(rate)} of them a second fill about {min(share, 1):.0%} of the server's time.{evidence} "
-        "Shorter or cached prompts, or more compute, would help; a larger batch would not.",
-    )
-
-
-def _from_latencies(points: list[Point]) -> Note | None:
-    """Past the knee, a queue shows in TTFT alone, and a batch that is too large in the time per token."""
-    if prefill := _prefill(points):
-        return prefill
-    knee, top = _knee(points) or points[0], points[-1]
-    steps, firsts, ends = ([_typical(at, name) or 0 for at in (knee, top)] for name in ("tpot_ms", "ttft_ms", "e2e_ms"))
-    if not all(ends) or ends[1] < 1.1 * ends[0]:
-        return None
-    if all(steps) and all(firsts) and firsts[1] - firsts[0] < 0.5 * (ends[1] - ends[0]):
-        return Note(
-            "compute",
-            f"The limit is the speed of decoding: a larger batch slows every request, from {brief(steps[0])} to "
-            f"{brief(steps[1])} ms per token. Faster or more GPUs would help; a higher sequence limit would not.",
-        )
-    hint = "" if "peak_waiting" in top.server else " The server's own figures (--metrics-url) would say more."
-    if not all(firsts):
-        return Note("queueing", f"Beyond {knee.load}, more load only makes each request take longer.{hint}")
-    # By Little's law, from the time that a request takes once it has left the queue.
-    running = (_per_second(top) or 0) * (ends[1] - firsts[1] + (_typical(points[0], "ttft_ms") or 0)) / 1000
-    served = f", while about {running:.0f} are served at once" if running >= 1 else ""
-    return Note(
-        "queueing",
-        f"Requests queue: at {top.load} they wait for their first token{served}. "
-        f"A sequence limit, a full KV cache or a gateway would do that.{hint}",
-    )

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from infermeter._load.schedule import mean_rate, planned_requests
 from infermeter._model.errors import InputError
+from infermeter._model.load import Load
 from infermeter._model.record import Record
 from infermeter._model.request import Request, Workload
 from infermeter._model.result import Point
@@ -17,6 +18,7 @@ from infermeter._studies.bench import Bench
 
 _PRICED_ONE_BY_ONE = 5000  # later requests are drawn alike, so they are priced at the mean and a margin
 _MARGIN = 1.05
+_NEWS_S = 0.1  # from a request's end until the workers have stopped
 _CHARACTERS_PER_TOKEN = 3
 _TEMPLATE_TOKENS = 40
 
@@ -58,7 +60,7 @@ class Wallet:
 
     def watch(self, spec: Spec, *, capped: bool) -> "Meter":
         requests = spec.extent.requests if capped else None
-        return Meter(self._budget, self._left, requests, 1 if spec.load.rate else int(spec.load.level or 1))
+        return Meter(self._budget, self._left, requests, spec.load)
 
     def settle(self, point: Point, meter: "Meter") -> None:
         timed_out = point.errors.get("timeout", 0) + point.errors.get("idle_timeout", 0)
@@ -97,8 +99,8 @@ class Wallet:
 class Meter:
     """A watch for what the plan cannot foresee: a server that counts or sends more tokens than were asked for."""
 
-    def __init__(self, budget: Budget, left: float, cap: int | None, in_flight: int) -> None:
-        self._budget, self._left, self._cap, self._in_flight = budget, left, cap, in_flight
+    def __init__(self, budget: Budget, left: float, cap: int | None, load: Load) -> None:
+        self._budget, self._left, self._cap, self._load = budget, left, cap, load
         self._spent = self._asked = 0.0
         self._ended = self._measured = 0
         self.stopped = False
@@ -113,7 +115,9 @@ class Meter:
         self._spent += self._budget.share(record.input_tokens or 0, record.output_tokens or 0)
         asked_input = record.asked_input_tokens or record.input_tokens or 0
         self._asked += self._budget.share(asked_input, record.asked_output_tokens or 0)
-        ahead = 2 * self._in_flight * self._spent / self._ended
+        seconds = max(record.end_us / 1e6, 1e-3)
+        rate = self._load.rate or (self._load.level or 1) / seconds
+        ahead = (2 * rate * (seconds + _NEWS_S) + 1) * self._spent / self._ended
         self.stopped = self._measured == self._cap or (self.overrun > _MARGIN and self._spent + ahead > self._left)
         return "stopped" if self.stopped else None
 

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 from msgspec import structs
 
-from infermeter._metrics.diagnosis import brief, causes, diagnose, mark_knees, quota_share, rate_key, throughput
+from infermeter._metrics.diagnosis import causes, diagnose, mark_knees, quota_share
+from infermeter._metrics.diagnosis_words import brief, rate_key, throughput
 from infermeter._metrics.repeats import gather
 from infermeter._metrics.values import FROM_THE_PLAN
 from infermeter._model.capacity import QUEUE, Capacity, Limit, Search, Trial, parse_search
@@ -61,14 +63,18 @@ def capacity(url: str, flags: CapacityFlags, listener: Listener) -> Saved:
         return seek(Course(bench, budget), spec, search)
 
 
-def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()) -> Saved:
-    """Runs the search and saves its result. The `swept` levels are measured first, each to its end."""
+def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = (), deadline: float = math.inf) -> Saved:
+    """Runs the search and saves its result. The `swept` levels are measured first, each to its end.
+
+    No further level is begun after `deadline`, on the monotonic clock.
+    """
     trials: list[Trial] = []
     measured: list[Point] = []
 
     def attempt(level: float, *, abandon: bool) -> None:
         repeat = sum(trial.level == level for trial in trials)
-        sized = at_level(structs.replace(spec, repeat=repeat), level, measured)
+        passed = [point for point, trial in zip(measured, trials, strict=True) if trial.met]
+        sized = at_level(structs.replace(spec, repeat=repeat), level, passed)
         point = course.measure(sized, spec.slo if abandon else None, shorten=False)
         require_alive(point)
         measured.append(point)
@@ -78,7 +84,7 @@ def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()
     with course.running():
         for first in swept:
             attempt(first, abandon=False)
-        while (level := next_level(trials, search)) is not None:
+        while (level := next_level(trials, search)) is not None and time.monotonic() < deadline:
             if (narrowed := _narrowed(search, level, spec.slo, trials, measured)) != search:
                 search = narrowed
             else:
@@ -95,15 +101,18 @@ def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()
     return course.finish(points=points, capacity=found, findings=findings)
 
 
-def at_level(spec: Spec, level: float, earlier: Sequence[Point]) -> Spec:
+def at_level(spec: Spec, level: float, passed: Sequence[Point]) -> Spec:
     """The spec at this level, lengthened where it would end before the load has built up."""
     load, extent = structs.replace(spec.load, level=level), spec.extent
-    latency_s = next(filter(None, (point.figure("e2e_ms.p50") for point in earlier)), 0.0) / 1e3
+    latencies_s = [value / 1e3 for point in passed if (value := point.figure("e2e_ms.p50"))] or [0.0]
     if extent.requests:
-        wave = level if load.shape != "rate" else level * latency_s
+        wave = level if load.shape != "rate" else level * min(latencies_s)
         extent = structs.replace(extent, requests=max(extent.requests, math.ceil(_FEWEST_WAVES * wave)))
-    elif not extent.duration_s and _USUAL_WAVES * latency_s > ((usual := extent.settled(load)).duration_s or 0):
-        extent = structs.replace(usual, duration_s=math.ceil(_USUAL_WAVES * latency_s))
+    elif not extent.duration_s:
+        extent = extent.settled(load)
+        seconds = max(extent.duration_s or 0, math.ceil(_USUAL_WAVES * max(latencies_s)))
+        # A queue that grows slowly needs time to show.
+        extent = structs.replace(extent, duration_s=seconds * (2 if spec.repeat and load.rate else 1))
     return structs.replace(spec, load=load, extent=extent)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from msgspec import structs
 
-from infermeter._metrics.diagnosis import brief
+from infermeter._metrics.diagnosis_words import brief
 from infermeter._metrics.slo import all_met, judged_value
 from infermeter._metrics.values import FROM_THE_PLAN, request_values
 from infermeter._model.capacity import QUEUE, Trial

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from infermeter._metrics.diagnosis import label
+from infermeter._metrics.diagnosis_words import label
 from infermeter._metrics.repeats import failed_share
 from infermeter._metrics.slo import all_met
 from infermeter._metrics.statistics import as_change, shift
@@ -220,7 +220,7 @@ def _gate(bound: Bound, base: Point, new: Point, blocked: str | None) -> Gate:
         passed = not errors_rose(base.requests, new.requests, bound.change)
         return Gate(rule=bound.text, passed=passed, message=f"Failed requests went from {before:.2%} to {after:.2%}.")
     if blocked:
-        return undecided(f"The two cannot be ranked: {blocked.replace('_', ' ')}.")
+        return undecided(f"The two are not ranked (see the warning {blocked}).")
     sides = runs(base, bound.key), runs(new, bound.key)
     if not all(sides):
         return undecided(f"{bound.key} was not measured in the {'new' if sides[0] else 'base'} result.")

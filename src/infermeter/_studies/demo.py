@@ -1,5 +1,7 @@
 """`demo`: a short sweep of the simulated server, with its diagnosis and its capacity."""
 
+import time
+
 from infermeter._model.capacity import Search
 from infermeter._model.flags import FolderFlags
 from infermeter._model.load import Extent, Load
@@ -17,20 +19,22 @@ from infermeter._studies.session import Saved, Session
 from infermeter._studies.sweep import Course
 
 _LEVELS = (2, 4, 8, 16, 32)
+_LONGEST_S = 18
 # Few, slow steps: a busy machine still reads each token in time.
 _SERVER = ("--max-seqs", 8, "--step-ms", 20, "--sequence-ms", 0.5, "--prefill-ms", 0.005)
 
 
 def demo(flags: FolderFlags, listener: Listener) -> Saved:
+    deadline = time.monotonic() + _LONGEST_S
     with Session("demo", [], flags, listener) as session, simulated_server(*_SERVER) as url:
         session.note(kind="simulated", command="infermeter demo")
         listener.say(f"Sweeping a simulated server at {url}, then searching for its capacity")
         spec = Spec(
             load=Load(shape="concurrency", level=_LEVELS[0]),
             workload=WorkloadSpec(input_tokens="64", output_tokens="4"),
-            extent=Extent(requests=100, duration_s=1.4),
+            extent=Extent(requests=100, duration_s=1.2),
             slo=parse_slo({"slo": ["ttft.p95<60ms"]}),
             seed=session.seed,
         )
         bench = Bench(session, parse_target(url, {"proxy": "none"}), TelemetrySpec(), [spec.workload])
-        return seek(Course(bench, Budget()), spec, Search(highest=_LEVELS[-1]), _LEVELS)
+        return seek(Course(bench, Budget()), spec, Search(highest=_LEVELS[-1]), _LEVELS, deadline)
