@@ -129,6 +129,14 @@ def test_a_study_lists_each_cohort_apart(shown):
     assert "engine --slots 3 --name fast" in text.splitlines()
 
 
+def test_a_cohort_without_a_front_lists_its_settings(shown):
+    tuned = samples.study()
+    points = [replace(one, pareto=False, valid=False) if one.cohort == "fast" else one for one in tuned.points]
+    text = shown(replace(tuned, points=points))
+    assert "Every setting, cohort fast" in text and "Every setting, cohort chat" not in text
+    assert row(text, "! slots=1")[-1] == "off the front"
+
+
 def test_a_warning_that_points_share_is_given_once(capsys):
     points = [replace(one, warnings=[Note("few", f"Only {one.load.level}.")]) for one in sweep()[:3]]
     show_warnings(result(*points, replace(sweep()[3], warnings=[]), warnings=[Note("own", "Of the result.")]))

@@ -16,7 +16,7 @@ from infermeter._report import names, summary, svg
 from infermeter._report.chart import Chart, Guide
 from infermeter._report.comparison import comparison_caveats, comparison_tables, comparison_verdicts
 from infermeter._report.names import Names
-from infermeter._report.observation import observation_charts, observation_strips, query_table
+from infermeter._report.observation import OBSERVED_DEFINITIONS, observation_charts, observation_strips, query_table
 from infermeter._report.point_charts import distributions, over_time
 from infermeter._report.point_tables import point_tables
 from infermeter._report.study import study_charts
@@ -155,4 +155,4 @@ def _definitions(results: Sequence[Result]) -> list[tuple[str, str]]:
     found = [(names.with_unit(key), FIGURES[key].definition) for key in FIGURES if key in measured]
     if any(point.slo and point.slo.attainment is not None for result in results for point in result.points):
         found.append(("Goodput, /s", "Requests that met every per-request rule / (first send to last end)."))
-    return found
+    return found + list(OBSERVED_DEFINITIONS.items()) * any(result.kind == "observed" for result in results)

@@ -30,7 +30,10 @@ class Names:
         self._points = points
         self._cohorts = len({point.cohort for point in points}) > 1
         self._config = _varying([point.config for point in points])
-        self._workload = _varying([point.workload for point in points])
+        workloads: dict[str, list[dict[str, object]]] = {}
+        for point in points:  # a cohort's name already stands for what its points share
+            workloads.setdefault(point.cohort, []).append(point.workload)
+        self._workload = list(dict.fromkeys(key for found in workloads.values() for key in _varying(found)))
         self._loads = not settings or len({point.load for point in points}) > 1
         if settings and not self._config:
             self._config = list(dict.fromkeys(key for point in points for key in point.config))

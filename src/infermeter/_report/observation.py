@@ -36,6 +36,16 @@ _REPLICA_COLUMNS = {
 }
 _REPLICAS_IN_BRIEF, _REPLICAS_TRACED, _POOLS_SIDE_BY_SIDE = 24, 12, 12
 _BUCKET_NOTE = "A dash means no data. A quantile is interpolated within its bucket, which is in brackets if known."
+_TRACE_NOTE = "Interpolated within buckets: a flat line may only mean that all values lie in the first one."
+OBSERVED_DEFINITIONS = {
+    "TTFT, TPOT, ITL, end to end": "As the engine's own histograms have them: without the network or any gateway.",
+    "Queue, prefill and decode time": "Before a request is scheduled; reading its prompt; writing its reply.",
+    "Counts and rates": "Increases of the engine's counters over the window. They are estimates.",
+    "Running, waiting, KV cache": "Sampled levels. A pool's figure is that of one replica in it, not their sum.",
+    "Prefix hits": "Prompt tokens found in the prefix cache / those looked up.",
+    "Drafts accepted": "Speculated tokens that were kept / those drafted.",
+    "Finish reasons": "Why the engine stopped a request. They do not say whether the client got its reply.",
+}
 _TICK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 
@@ -69,7 +79,8 @@ def query_table(observation: Observation) -> Table:
 
 def observation_charts(result: Result) -> Iterator[Chart]:
     colours = {pool.name: colour for colour, pool in enumerate(result.pools)}
-    yield _replica_chart(result.replicas, colours)
+    if len(result.replicas) > 1:
+        yield _replica_chart(result.replicas, colours)
     for name in ("ttft_ms", "e2e_ms", "input_tokens", "output_tokens"):
         yield _cumulative_chart(result.pools, name)
 
@@ -99,7 +110,7 @@ def observation_strips(result: Result) -> Iterator[Chart]:
             for colour, group in enumerate(groups)
         ]
         x = Axis("Time", extent=(0, seconds), ticks=ticks)
-        yield Chart(strip_title(label, unit), x, Axis("", unit), lines, strip=True)
+        yield Chart(strip_title(label, unit), x, Axis("", unit), lines, note=_TRACE_NOTE * ("_p95" in key), strip=True)
 
 
 def _unit(key: str) -> str:

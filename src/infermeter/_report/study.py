@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import structs
+
 from infermeter._model.result import Point, Result
 from infermeter._model.study import Study
 from infermeter._report import names
@@ -17,7 +19,7 @@ _STANDINGS = {
     "recommended": Mark("recommended", "good"),
     "front": Mark("on the front"),
     "tie": Mark("within noise"),
-    "behind": Mark("behind"),
+    "behind": Mark("off the front"),
 }
 
 
@@ -31,12 +33,18 @@ def study_tables(result: Result, study: Study) -> Iterator[Table]:
     for cohort, entries in _cohorts(result, study).items():
         best = [entry for entry in entries if entry.standing != "behind"]
         yield _table(f"Pareto front, cohort {cohort}", best, study, brief=True)
-        yield _table(f"Every setting, cohort {cohort}", entries, study, brief=False)
+        yield _table(f"Every setting, cohort {cohort}", entries, study, brief=not best)
     rows: list[list[Cell]] = [
-        [settings(trial.config), Mark(trial.cause.replace("_", " "), "bad"), f"{trial.message} {_log(trial.log)}"]
+        [settings(trial.config), Mark(trial.cause.replace("_", " "), "bad"), plain(trial.log), trial.message]
         for trial in study.failed
     ]
-    yield Table("Failed trials", [Column(label, words=True) for label in ("Settings", "Cause", "Message")], rows)
+    failed = Table(
+        "Failed trials",
+        [Column("Settings", words=True), Column("Cause"), Column("Log"), Column("Message", words=True)],
+        rows,
+    )
+    yield failed.only([0, 1, 2])
+    yield structs.replace(failed.only([0, 3]), title="What the failed trials said", brief=False)
 
 
 def study_charts(result: Result, study: Study) -> Iterator[Chart]:
@@ -45,7 +53,9 @@ def study_charts(result: Result, study: Study) -> Iterator[Chart]:
     for cohort, entries in _cohorts(result, study).items():
         dots = [(entry, dot) for entry in entries if (dot := _dot(entry, study))]
         lines = [
-            Line("Behind", "dots", [dot for e, dot in dots if not e.point.pareto and e.standing == "behind"], GREY),
+            Line(
+                "Off the front", "dots", [dot for e, dot in dots if not e.point.pareto and e.standing == "behind"], GREY
+            ),
             Line(
                 "Within noise, or recommended",
                 "dots",
@@ -121,7 +131,3 @@ def _dot(entry: _Entry, study: Study) -> Dot | None:
         hollow=names.flawed(point),
         ring=chosen,
     )
-
-
-def _log(path: str | None) -> str:
-    return f"Log: {path}" if path else ""

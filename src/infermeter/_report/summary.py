@@ -11,7 +11,7 @@ from infermeter._report.names import Names
 from infermeter._report.table import Mark
 from infermeter._report.wording import KINDS, count, figure, number, plain, quantity, span
 
-_PLACES_NAMED = 6
+_PLACES_CHARACTERS = 60
 
 
 class Caveat(NamedTuple):
@@ -144,10 +144,13 @@ def _places(places: list[str], total: int) -> str:
         return ""
     if len(places) == total:
         return "at every point"
-    if len(places) > _PLACES_NAMED:
-        return f"at {len(places)} of {total} points"
     heads, levels = zip(*(place.rpartition(" ")[::2] for place in places), strict=True)
-    return f"at {heads[0]} {', '.join(levels)}" if len(set(heads)) == 1 else f"at {'; '.join(places)}"
+    listed = f"{heads[0]} {', '.join(levels)}" if len(set(heads)) == 1 else "; ".join(places)
+    return (
+        f"at {listed}"
+        if len(places) == 1 or len(listed) < _PLACES_CHARACTERS
+        else f"at {len(places)} of {total} points"
+    )
 
 
 def _slo_mark(judged: list[bool | None]) -> Mark:

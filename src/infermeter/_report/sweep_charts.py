@@ -63,6 +63,10 @@ def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterato
             chart.guides.extend(marks)
             yield chart
 
+    if len(points) == len(drawn) > 1:
+        yield from (_cumulative_chart(drawn, name) for name in names.latencies(points))
+        if len({point.cohort for point in points}) > 1 and all(map(names.charts, points)):
+            return  # a cohort's throughput is only its share of the mix
     yield from by_level(rate, "Throughput")
     for key in latencies:
         if not key.startswith("tpot_ms") or not names.typical(points, "decode_tps") or limits(points, key):
@@ -73,8 +77,6 @@ def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterato
         yield from by_level(key, names.label(key))
     if len(drawn) == 1 and swept:
         yield _server_chart(drawn[0].points, list(marks))
-    if len(points) == len(drawn) > 1:
-        yield from (_cumulative_chart(drawn, name) for name in names.latencies(points))
 
 
 def axis(key: str, *, may_log: bool = False) -> Axis:
