@@ -1,12 +1,14 @@
 """Tensors for one sample each: made up, or read from a folder or from perf_analyzer's JSON."""
 
 import base64
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from infermeter._io.text import read_json, read_text
@@ -16,7 +18,7 @@ from infermeter._model.tensors import NUMPY_TYPES, Input, Shape, Tensor, pack_st
 MAX_BYTES = 1 << 30  # of a request, and of a file
 MAX_JSON_BYTES = 256 << 20
 STRING_LENGTH = 128
-_ONE_LINE = re.compile(rb"(?:\xef\xbb\xbf)?([^\0\r\n]*)\r?\n?")
+_ONE_LINE = re.compile(rb"(?:\xef\xbb\xbf)?([^\0\r\n]*)(?:[\r\n]\s*)?")
 Sample = tuple[Tensor, ...]
 Shapes = Mapping[str, Shape]
 
@@ -99,7 +101,10 @@ def _read_file(file: Path, spec: Input, shapes: Shapes, inputs: Sequence[Input],
             whole = file.read_bytes()
             data = pack_strings([line[1] if (line := _ONE_LINE.fullmatch(whole)) else whole])
         else:
-            data = pack_strings(line.encode() for line in read_text(file).rstrip("\n").split("\n"))
+            lines = read_text(file).split("\n")
+            while lines and not lines[-1].strip():
+                lines.pop()
+            data = pack_strings(line.encode() for line in lines)
     if steps > 1 and _count(data, spec) == steps * prod(shape):
         return [Tensor(spec.name, spec.datatype, shape, piece) for piece in _split(data, spec, steps)]
     return [_tensor(spec, shape, data, place)]
@@ -137,15 +142,17 @@ def _sample(entry: Any, inputs: Sequence[Input], shapes: Shapes, place: str) -> 
         if given is None:
             raise InputError(f"{where} is missing. The model needs it, as {spec.datatype} {list(spec.shape)}.")
         shape = given.get("shape") if isinstance(given, dict) else None
-        if shape is None:
-            shape = settled_shape(spec, shapes, inputs)
-        elif not (
-            isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape) and fits(shape, spec.shape)
-        ):
-            raise InputError(f"{where} has the shape {str(shape)[:80]}, but the model takes {list(spec.shape)}.")
+        shape = settled_shape(spec, shapes, inputs) if shape is None else _stated_shape(shape, spec, where)
         content = given.get("content", given) if isinstance(given, dict) else given
-        tensors.append(_tensor(spec, tuple(shape), _from_json(content, spec, where), where))
+        tensors.append(_tensor(spec, shape, _from_json(content, spec, where), where))
     return tuple(tensors)
+
+
+def _stated_shape(stated: Any, spec: Input, place: str) -> Shape:
+    with contextlib.suppress(msgspec.ValidationError):
+        if fits(shape := msgspec.convert(stated, Shape, strict=False), spec.shape) and min(shape, default=0) >= 0:
+            return shape
+    raise InputError(f"{place} has the shape {str(stated)[:80]}, but the model takes {list(spec.shape)}.")
 
 
 def _from_json(content: Any, spec: Input, place: str) -> bytes:

@@ -1,0 +1,128 @@
+import json
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infermeter._model.request import Request
+from infermeter._model.target import parse_target
+from infermeter._model.tensors import Inference
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.kserve import KSERVE
+from infermeter._server.launch import simulated_server
+from infermeter._studies.kserve import server_figures
+from tests.mock import whole
+from tests.triton.mocks import http_mock, split
+
+PLAIN = ("--api", "kserve", "--model", "m", "--warmup", 0, "--no-probe", "--json")
+HEAD = json.dumps({"outputs": [{"name": "Y", "parameters": {"binary_data_size": 8}}]}).encode()
+BINARY = {"inference-header-content-length": str(len(HEAD))}
+
+
+def read(headers, *pieces):
+    call = Call(parse_target("localhost", {"api": "kserve"}), Request(payload=Inference(tensors=())), "m")
+    reader = KSERVE.reader(call, headers)
+    for piece in pieces:
+        reader.feed(piece, 0)
+    try:
+        return reader.finish()
+    except ReplyError as error:
+        return error.kind
+
+
+@given(st.integers(0, len(HEAD) + 8))
+def test_a_reply_may_be_cut_anywhere_but_not_short(cut):
+    body = HEAD + b"{" * 8
+    assert read(BINARY, body[:cut], body[cut:]) is None
+    assert read(BINARY, body[:cut]) == (None if cut == len(body) else "bad_reply")
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"), [(b'{"outputs": []}', "no_output"), (b'{"error": "x"}', "stream_error"), (b"<p>", "bad_reply")]
+)
+def test_a_200_without_tensors_fails(body, kind):
+    assert read({}, body) == kind
+
+
+def test_server_figures_are_what_the_totals_gained():
+    before = {"success": 10, "queue": 10, "queue_ns": 10**9, "inferences": 10, "executions": 10}
+    after = {"success": 14, "queue": 14, "queue_ns": 10**9 + 8 * 10**6, "inferences": 18, "executions": 12}
+    figures = server_figures(before, after)
+    assert [figures[key] for key in ("requests", "mean_queue_ms", "mean_batch_size")] == [4, 2.0, 4.0]
+    assert figures["mean_compute_ms"] is None
+    assert server_figures(after, before) == server_figures(None, after) == {}
+
+
+def test_shapes_and_batch_sizes_sweep_into_labelled_points(cli):
+    with http_mock(config={"max_batch_size": 8}) as mock:
+        ran = cli(
+            "run", mock.url, *PLAIN, "--shape", "X:16", "--shape", "X:128", "--batch-size", "1,8", "--requests", 2
+        )
+        missing = cli("run", mock.url, *PLAIN)
+    points = ran.result["points"]
+    labels = sorted((point["workload"]["batch_size"], point["workload"]["shape"]) for point in points)
+    assert labels == [(1, "X:128"), (1, "X:16"), (8, "X:128"), (8, "X:16")]
+    sent = sorted((*head["inputs"][0]["shape"], len(raw)) for head, raw in map(split, mock.posts))
+    assert sent == sorted([(1, 16, 64), (1, 128, 512), (8, 16, 512), (8, 128, 4096)] * 2)
+    for point in points:
+        metrics = point["metrics"]
+        assert metrics["inputs_per_s"] == pytest.approx(metrics["request_rps"] * point["workload"]["batch_size"])
+        assert metrics["ttft_ms"] is metrics["output_tps"] is None
+    assert missing.status == 2 and "--shape X:16" in missing.stderr
+
+
+def test_a_clip_goes_out_in_paced_pieces_of_one_sequence(cli, tmp_path):
+    clip = b"".join(bytes([piece]) * 3200 for piece in range(10))  # 1 s of 16-bit sound at 16 kHz
+    (tmp_path / "X").write_bytes(clip)
+    pieces = "--input-data", tmp_path, "--shape", "X:1600", "--sequence-length", 10
+    with http_mock(shape=[-1], datatype="INT16", config={"sequence_batching": {}}) as mock:
+        ran = cli("run", mock.url, *PLAIN, *pieces, "--clients", 1, "--client-rate", 10, "--requests", 10, "--out", "o")
+    heads, raws = zip(*map(split, mock.posts), strict=True)
+    steps = [head["parameters"] for head in heads]
+    assert ran.status == 0 and b"".join(raws) == clip
+    assert len({step["sequence_id"] for step in steps}) == 1
+    assert [(step["sequence_start"], step["sequence_end"]) for step in steps] == [(n == 0, n == 9) for n in range(10)]
+    records = map(json.loads, (tmp_path / "o/records.jsonl").read_text().splitlines())
+    due = [record["sent_us"] - record.get("wait_us", 0) - record.get("send_lag_us", 0) for record in records]
+    assert [round((at - due[0]) / 1000) for at in due] == list(range(0, 1000, 100))
+
+
+@pytest.mark.parametrize("extent", [("--requests", 25), ("--duration", "100ms")])
+def test_no_sequence_is_left_open(cli, extent):
+    with http_mock(shape=[4], config={"sequence_batching": {}}) as mock:
+        assert cli("run", mock.url, *PLAIN, "--concurrency", 2, *extent).status == 0
+    steps = [split(post)[0]["parameters"] for post in mock.posts]
+    begun, ended = ([step["sequence_id"] for step in steps if step[f"sequence_{end}"]] for end in ("start", "end"))
+    assert sorted(begun) == sorted(set(ended)) and len(begun) >= 2
+
+
+def test_a_server_without_the_binary_extension_gets_json(cli):
+    with http_mock(shape=[2], extensions=[]) as mock:
+        flags = "--input-data", "zero", "--extra-body", '{"id": "a"}', "--requests", 1
+        assert cli("run", f"{mock.url}/v2/models/m/infer", *flags).status == 0
+    assert mock.posts[-1].json == {
+        "id": "a",
+        "inputs": [{"name": "X", "datatype": "FP32", "shape": [2], "data": [0, 0]}],
+    }
+
+
+def test_a_refused_trial_stops_before_the_load(cli):
+    with http_mock(lambda _: whole({"error": "X is too wide"}, 400), shape=[2]) as mock:
+        ran = cli("run", mock.url, "--api", "kserve", "--model", "m")
+    assert (ran.status, len(mock.posts)) == (1, 1) and "X is too wide" in ran.stderr
+
+
+def test_the_simulated_server_is_a_tensor_model_too(cli):
+    with simulated_server() as url:
+        flags = "--shape", "INPUT:1,16", "--batch-size", 4, "--requests", 6, "--warmup", 0, "--json"
+        ran = cli("run", url, "--api", "kserve", *flags)
+        wrong = cli("run", url, "--api", "kserve", "--model", "other")
+        tensor = {"name": "INPUT", "datatype": "FP32", "shape": [1, 1, 2], "data": [1, 2]}
+        with httpx.Client(base_url=f"{url}/v2/models/simulated/versions/1", trust_env=False) as client:
+            assert client.post("/infer", json={"inputs": [tensor]}).json()["outputs"][0]["data"] == [1, 2]
+            assert client.post("/infer", json={"inputs": [tensor | {"data": [1]}]}).status_code == 400
+    server = ran.point["server"]
+    assert (ran.result["kind"], server["requests"], server["mean_batch_size"]) == ("simulated", 6, 4)
+    assert server["mean_compute_ms"] > 0
+    assert wrong.status == 1 and "The server lists simulated" in wrong.stderr

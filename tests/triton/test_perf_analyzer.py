@@ -1,0 +1,105 @@
+import csv
+import json
+from collections import Counter
+
+import pytest
+
+from infermeter._cli.invoke import invoke
+from infermeter._studies.perf_analyzer_flags import translate
+from tests.mock import whole
+from tests.triton.mocks import OUTPUT, http_mock, split
+
+GPU_PAGE = b"""nv_inference_request_success{model="m",version="1"} 0
+nv_gpu_utilization{gpu_uuid="GPU-a"} 0.5
+nv_gpu_power_usage{gpu_uuid="GPU-a"} 70
+nv_gpu_memory_used_bytes{gpu_uuid="GPU-a"} 2147483648
+nv_gpu_memory_total_bytes{gpu_uuid="GPU-a"} 4294967296
+"""
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def after(seconds):
+    return whole({"outputs": [OUTPUT]}, after=seconds)
+
+
+def test_both_ranges_mean_clients_that_each_keep_the_rate(cli, tmp_path):
+    (tmp_path / "X").write_bytes(bytes(range(64)))
+    with http_mock(config={}) as mock:
+        mock.pages["/metrics"] = whole(GPU_PAGE, kind="text/plain")
+        ran = cli(
+            *f"perf-analyzer -m m -u {mock.address} --shape X:1,16 --percentile=95 --input-data . --out o".split(),
+            *["--concurrency-range", "1:4:1", "--request-rate-range", "20", "--verbose-csv", "--collect-metrics", "1"],
+            *("-f", "out.csv", "--request-count", 12, "--metrics-url", f"{mock.address}/metrics"),
+        )
+    assert ran.status == 0
+    assert list(Counter(post.connection for post in mock.posts).values()) == [12, 6, 6, 4, 4, 4, 3, 3, 3, 3]
+    loads = [point["load"] for point in json.loads((tmp_path / "o/result.json").read_text())["points"]]
+    assert loads == [{"shape": "clients", "level": level, "client_rate": 20} for level in (1, 2, 3, 4)]
+    assert {split(post)[1] for post in mock.posts} == {bytes(range(64))}
+    assert "Inferences/Second vs. Client p95 Batch Latency\nConcurrency: 1, throughput: " in ran.stdout
+    assert [line.split()[-1] for line in ran.stdout.splitlines() if "Request count" in line] == ["12"] * 4
+    found = rows(tmp_path / "out.csv")
+    assert sorted(row["Concurrency"] for row in found) == ["1", "2", "3", "4"]
+    assert found[0]["Server Queue"] == "" and "Avg latency" not in found[0]
+    assert list(found[0].values())[-4:] == ["GPU-a:0.5;", "GPU-a:70;", "GPU-a:2147483648;", "GPU-a:4294967296;"]
+
+
+@pytest.mark.parametrize(
+    ("search", "levels"), [(["1:0:2"], [1, 3, 5]), (["1:6:1", "--binary-search"], [1, 6, 3, 4, 5])]
+)
+def test_a_latency_threshold_ends_the_walk_or_steers_the_search(cli, tmp_path, search, levels):
+    def reply(request):
+        return after(1.0 * (levels[request.number] > 4))
+
+    with http_mock(reply, shape=[2]) as mock:
+        flags = "-m", "m", "-u", mock.address, "--request-count", 1, "-l", 999, "-f", "out.csv"
+        assert cli("perf-analyzer", *flags, "--concurrency-range", *search).status == 0
+    assert sorted(int(row["Concurrency"]) for row in rows(tmp_path / "out.csv")) == sorted(levels)
+
+
+def test_windows_that_differ_still_give_figures_and_say_so(cli):
+    with http_mock(lambda request: after(0.2 * (request.number > 9)), shape=[2]) as mock:
+        counted = "--measurement-mode", "count_windows", "--measurement-request-count", 4
+        ran = cli("perf-analyzer", "-m", "m", "-u", mock.address, *counted)
+    assert ran.status == 0 and "Request count: 12" in ran.stdout and "unstable" in ran.stderr
+
+
+def test_defaults_are_that_tools():
+    plan = translate({"model_name": "m", "protocol": "gRPC", "collect_metrics": []})
+    assert (plan.url, plan.flags["metrics_url"], plan.flags["duration"]) == (
+        "localhost:8001",
+        ["localhost:8002/metrics"],
+        15,
+    )
+    assert translate({"model_name": "m", "url": "[::1]:9", "collect_metrics": ["1"]}).flags["metrics_url"] == [
+        "[::1]:8002/metrics"
+    ]
+    assert translate({"model_name": "m", "collect_metrics": ["0"]}).flags["no_metrics"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--max-threads 4 --num-of-sequences=2", "Not supported: --max-threads, --num-of-sequences"),
+        ("-t 4", "Not supported: -t"),
+        ("--shared-memory cuda", "--shared-memory"),
+        ("--service-kind openai", "--service-kind"),
+        ("--streaming", "--streaming needs -i grpc"),
+        ("--collect-metrics 2", "--collect-metrics takes no value"),
+        ("--concurrency-range 1:0", "needs --latency-threshold"),
+        ("--concurrency-range 4:1", "--concurrency-range 4:1 runs backward"),
+        ("--concurrency-range 1:2 --request-rate-range 1:2", "one constant rate per client"),
+        ("--request-count 5 -p 100", "--measurement-interval has no effect"),
+        ("--request-parameter a:b:int", "NAME:VALUE:TYPE"),
+        ("--percentile 100", "from 1 to 99"),
+        ("-f nowhere/out.csv", "cannot be written"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(words, said, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with http_mock() as mock:
+        assert invoke("perf-analyzer", ["-m", "m", "-u", mock.address, *words.split()]) == 2
+    assert said in capsys.readouterr().err and not mock.connections
