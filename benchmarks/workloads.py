@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Large workloads, end to end: a long trace, very long prompts, and how closely a trace's clock is kept.
+"""Workloads end to end: a long trace, very long prompts, a trace's clock, and the round trip of --like.
 
-    uv run benchmarks/workloads.py [--rows 1000000] [--only size|prompts|clock]
+    uv run benchmarks/workloads.py [--rows 1000000] [--only size|prompts|clock|like]
 
-Linux only. The server is a recording mock in this process. Exit status 1 means that a target was missed.
+Linux only. The server is a recording mock, or the simulated one. Exit status 1 means that a target was missed.
 """
 
 import argparse
@@ -22,6 +22,9 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from infermeter._server.launch import simulated_server
+
+INFERMETER = [sys.executable, "-m", "infermeter"]
 SO_TIMESTAMPNS = 35
 EVENTS = b'data: {"choices":[{"delta":{"content":"a"},"finish_reason":"length"}]}\n\ndata: [DONE]\n\n'
 REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: %d\r\n\r\n%b" % (len(EVENTS), EVENTS)
@@ -53,7 +56,7 @@ def running(*flags):
         mock.arrivals = []
         mock.socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         threading.Thread(target=mock.serve_forever, daemon=True).start()
-        command = [sys.executable, "-m", "infermeter", "run", f"127.0.0.1:{mock.server_address[1]}", *map(str, flags)]
+        command = [*INFERMETER, "run", f"127.0.0.1:{mock.server_address[1]}", *map(str, flags)]
         command += ["--model", "m", "--no-probe", "--json", "--out", f"{folder}/out"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as client:
             yield client, mock.arrivals
@@ -132,8 +135,42 @@ def clock(folder, _):
     yield f"arrivals against the trace's times: p95 {p95:.2f} ms late (target 5)", p95 <= 5
 
 
+def observed(folder, *flags):
+    """The figures of 20 s of the simulated server under this load."""
+    load = folder.with_suffix(".load")
+    with simulated_server("--max-seqs", 64) as url:
+        run = [*INFERMETER, "run", url, *map(str, flags), "--duration", "10m", "--out", load]
+        with subprocess.Popen(run, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as client:
+            while client.poll() is None and not any(file.stat().st_size for file in load.glob("records.jsonl")):
+                time.sleep(0.2)
+            observe = [
+                *INFERMETER,
+                "observe",
+                "--scrape",
+                f"{url}/metrics",
+                "--duration",
+                "20s",
+                "--json",
+                "--out",
+                folder,
+            ]
+            result = subprocess.run(observe, capture_output=True, check=False)
+            client.terminate()
+    metrics = json.loads(result.stdout)["pools"][0]["metrics"]
+    means = {key: metrics[key]["mean"] for key in ("input_tokens", "output_tokens")}
+    return {key: metrics[key] for key in ("request_rps", "prefix_hit_rate")} | means
+
+
+def like(folder, _):
+    lengths = ("--input-tokens", "lognormal:900:500", "--output-tokens", "10..60")
+    first = observed(folder / "first", "--rate", 40, *lengths, "--prefix-tokens", 512, "--prefixes", 4)
+    for key, again in observed(folder / "again", "--like", folder / "first").items():
+        change = again / first[key] - 1
+        yield f"--like, {key}: {first[key]:.3g} then {again:.3g}, {change:+.1%} (target 10%)", abs(change) <= 0.1
+
+
 def main():
-    benchmarks = {"size": size, "prompts": prompts, "clock": clock}
+    benchmarks = {"size": size, "prompts": prompts, "clock": clock, "like": like}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--only", choices=benchmarks)

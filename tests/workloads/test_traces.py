@@ -35,6 +35,7 @@ FILES = {
     "zones.csv": AZURE.format("2024-05-10T23:59:59Z", "2024-05-11 02:00:00.5+02:00"),
     "american.csv": AZURE.format("11/16/2023 11:59:59 PM", "11/17/2023 12:00:00.5 AM"),
     "one day.csv": AZURE.format("01/02/2024 9:00:00", "01/02/2024 9:00:01.5"),
+    "named.csv": AZURE.format("30 Nov 2023 23:59:59", "1 Dec 2023 00:00:00.5"),
     "german.csv": AZURE.format("01.02.2024 23:59:59", "02.02.2024 00:00:00.5"),
     "unix.csv": "time,input_tokens,output_tokens\n1700000000000,1200,7\n1700000001500,30,9\n",
     "unit.csv": "time_us,prompt_tokens,completion_tokens\n0,1200,7\n1500000,30,9\n",
@@ -88,11 +89,16 @@ def test_odd_rows_get_their_stated_treatment(tmp_path):
 def test_a_unit_that_is_not_stated_is_named_and_flags_override_the_file(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", {"t": 0, "n": 40, "b": [1, 2, 3]}, {"t": 20, "n": 40, "b": [1, 4, 5]})
     flags = {"trace": path, "column": ["time=t", "input=n", "blocks=b"]}
-    assert [note.code for note in source(**flags).warnings] == ["time_unit_assumed"]
+    assert [note.code for note in source(**flags).warnings] == ["time_unit_assumed", "output_assumed"]
     assert source(**flags).describe()["block_tokens"] == 16
     made = workload(**flags, time_unit="ms", block_tokens=10, output_tokens=2)
     assert played(made) == [(0, 40, 2), (0.02, 40, 2)]
     assert common_words(made.request(0).prompt, made.request(1).prompt) == 10
+
+
+def test_a_first_row_without_ids_does_not_hide_those_of_the_rest(tmp_path):
+    rows = [{"timestamp": 0, "input_length": 9, "output_length": 1}, mooncake(1, 600, [0, 1]), mooncake(2, 600, [0, 2])]
+    assert workload(trace=write_lines(tmp_path / "a.jsonl", *rows)).request(2).shared_tokens == 512
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 2**40]), max_size=4), min_size=2, max_size=8), st.integers(0, 7))

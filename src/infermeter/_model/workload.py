@@ -217,8 +217,8 @@ def _parse_cohort(text: str, common: Mapping[str, Any]) -> Cohort:
         name, settings = "", []
     if not name or "=" in name or not all("=" in setting for setting in settings):
         raise InputError("Write --cohort as a name and its settings, such as 'chat weight=3 input-tokens=200'.")
-    if name == "default":
-        raise InputError("--cohort default is the name of the whole mix. Choose another.")
+    if name in ("all", "default"):
+        raise InputError(f"--cohort {name}: results use that name for the whole load. Choose another.")
     keys = ["weight", "model", "extra_body", *WorkloadFlags.__annotations__]
     keys = [key for key in keys if key not in _NOT_IN_COHORT]
     own: dict[str, Any] = {}

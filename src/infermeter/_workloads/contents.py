@@ -128,7 +128,13 @@ class _Traced(Struct, frozen=True):
         return self.recording.facts | {"rows_used": len(times), "span_s": round(float(times[-1] - times[0]), 6)}
 
     def warnings(self, overhead: int) -> list[Note]:
-        return self.recording.warnings
+        if self.recording.outputs[0] or self.spec.output_tokens or self.spec.api not in TEXT_APIS:
+            return self.recording.warnings
+        message = (
+            f"{self.spec.trace} has no known column of reply lengths, so each is {self.spec.output_lengths} tokens. "
+            "Name it with --column output=NAME, or give --output-tokens."
+        )
+        return [*self.recording.warnings, Note("output_assumed", message)]
 
     def within(self, context: int) -> Content:
         recording = self.recording

@@ -187,11 +187,12 @@ def _message(item: Any, number: int) -> Message:
         raise _RowError(f"message {number} is {str(item)[:40]!r}, but expected an object with 'role' and 'content'.")
     speaker, content = item.get("role") or item.get("from"), item.get("content", item.get("value"))
     extras = {key: item[key] for key in _MESSAGE_KEYS if item.get(key) is not None}
-    if speaker is None or not (isinstance(content, str | list) or (content is None and extras)):
+    if speaker is None or not (extras or item.keys() & {"content", "value"}):
         raise _RowError(
-            f"message {number} has the keys {listing(item)}; expected 'role' and 'content', or 'from' and 'value', "
-            "holding text."
+            f"message {number} has the keys {listing(item)}; expected 'role' and 'content', or 'from' and 'value'."
         )
+    if not isinstance(content, str | list) and not (content is None and extras):
+        raise _RowError(f"message {number} holds {json.dumps(content, default=str)[:40]}, but expected text.")
     if (role := _ROLES.get(str(speaker).strip().lower())) is None:
         raise _RowError(f"message {number} has the role {str(speaker)[:40]!r}; expected one of {listing(_ROLES)}.")
     if isinstance(content, list):

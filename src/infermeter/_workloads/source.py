@@ -105,10 +105,11 @@ class Source:
         weights = [cohort.weight for cohort in self._spec.cohorts] or [1]
         for part, weight in zip(self._parts, weights, strict=True):
             rows, sent = part.content.facts.get("rows_used", 0), round(conversations * weight / sum(weights))
+            sent *= part.spec.batch_size or 1
             if part.spec.dataset and not part.spec.unique_prompts and sent > rows:
                 message = (
                     f"{sent:,} prompts come from the {rows:,} rows of {part.spec.dataset}, so rows are sent again and "
-                    "may hit the prefix cache. Add --unique-prompts, or use a larger file."
+                    f"may hit a cache. Use a larger file{'' if self._api == 'speech' else ', or --unique-prompts'}."
                 )
                 return Note("dataset_reused", message)
         return None

@@ -2,13 +2,13 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 
 _EPOCH = datetime(1970, 1, 1)
-_WRITTEN = re.compile(
-    r"(\d{1,4}[./-]\d\d?[./-]\d{1,4})[,T ]+(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?(?: UTC)?", re.IGNORECASE
-)
+_FORMS = ("%m/%d/%Y", "%d/%m/%Y", "%m-%d-%Y", "%d-%m-%Y", "%d.%m.%Y", "%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d")
+_FORMS_BY_NAME = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_WRITTEN = re.compile(r"(.{5,20}?\d)[,T ]+(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?(?: UTC)?", re.IGNORECASE)
 
 
 class Dates:
@@ -47,10 +47,9 @@ def _day(first: str, text: str) -> int:
 
 
 def _readings(text: str) -> dict[str, int]:
-    parts = re.split(r"[./-]", text)
     readings = {}
-    for order in ("ymd",) if len(parts[0]) == 4 else ("dmy",) if "." in text else ("mdy", "dmy"):
-        year, month, day = (int(parts[order.index(letter)]) for letter in "ymd")
-        with suppress(ValueError):
-            readings[order] = (date(year + 2000 * (year < 100), month, day) - _EPOCH.date()).days
+    for form in (*_FORMS, *_FORMS_BY_NAME):
+        for spelt in (form, re.sub("%Y$", "%y", form)):
+            with suppress(ValueError):
+                readings[form] = (datetime.strptime(text, spelt) - _EPOCH).days
     return readings

@@ -40,11 +40,11 @@ _COLUMNS = {
 }
 _FORMATS = {"inputlength": "mooncake", "contexttokens": "azure", "requesttokens": "burstgpt"}
 _COUNT = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
-_REGULAR: dict[str, Any] = {
-    "time": Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)],
-    "input": _COUNT,
-    "output": _COUNT,
-    "blocks": list[Any],
+_REGULAR: dict[str, list[Any]] = {  # each field's type and default
+    "time": [Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)]],
+    "input": [_COUNT],
+    "output": [_COUNT],
+    "blocks": [list[Any], []],
 }
 _NO_COUNT = f"is not a count of tokens from 0 to {MAX_TOKENS:,}"
 _BATCH = 256
@@ -71,6 +71,8 @@ class TraceFile:
             self._read_objects(rows)
         else:
             self._read_table([self._names["time"][0], *self._names["input"], *self._names["output"]])
+        if not self.hash_ids:
+            self.columns.pop("blocks", None)
         if not self.times:
             raise InputError(f"{path} is empty: it has no requests to replay.")
 
@@ -119,6 +121,7 @@ class TraceFile:
             self._read_records(chain([first], rows))
             return
         self._find_columns(first[1] if isinstance(first[1], dict) else (), first[0])
+        self.columns.setdefault("blocks", "hash_ids")  # a row that shares nothing may lack the key
         if isinstance(first[0], int) and self._read_regular_lines():
             return
         time, size, output, blocks = map(self.columns.get, _COLUMNS)
@@ -129,11 +132,10 @@ class TraceFile:
                 self.inputs.append(_tokens(row[key := size]))
                 if output:
                     self.outputs.append(_tokens(row[key := output]))
-                if blocks:
-                    self._add_ids(row.get(key := blocks) or [])
+                self._add_ids(row.get(key := blocks) or [])
             except (KeyError, TypeError, IndexError):
                 found = f"the keys {listing(row)}" if isinstance(row, dict) else repr(str(row)[:40])
-                wanted = listing(self.columns.values())
+                wanted = listing(filter(None, (time, size, output)))
                 raise InputError(f"{where(self.path, place)}: found {found}; expected the keys {wanted}.") from None
             except ValueError as error:
                 raise InputError(f"{where(self.path, place)}, {key}: {str(row[key])[:60]!r} {error}.") from None
@@ -143,7 +145,7 @@ class TraceFile:
         if len(set(self.columns.values())) < len(self.columns):
             return False
         shape = msgspec.defstruct(
-            "Line", [(role, _REGULAR[role]) for role in self.columns], rename=self.columns, gc=False
+            "Line", [(role, *_REGULAR[role]) for role in self.columns], rename=self.columns, gc=False
         )
         with open_text(self.path) as file:
             try:
@@ -154,9 +156,8 @@ class TraceFile:
                     self.inputs.fromlist([line.input for line in lines])
                     if "output" in self.columns:
                         self.outputs.fromlist([line.output for line in lines])
-                    if "blocks" in self.columns:
-                        for line in lines:
-                            self._add_ids(line.blocks)
+                    for line in lines:
+                        self._add_ids(line.blocks)
             except (msgspec.DecodeError, RecursionError):
                 self._clear()
         return bool(self.times)
