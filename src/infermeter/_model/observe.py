@@ -152,6 +152,8 @@ def parse_window(flags: WindowFlags, now: float) -> Window:
         raise InputError("The window is empty: its start must be at least a second before its end.")
     if end - start > MAX_WINDOW_S:
         raise InputError(f"The window is longer than the limit of {MAX_WINDOW_S // 86400} days. Check --start.")
+    if start < 0:
+        raise InputError("The window starts before 1970. Check --start and --end.")
     step_s = parse_seconds(flags["step"], "--step") if "step" in flags else (end - start) / DEFAULT_STEPS
     step_s = min(max(step_s, 1), end - start) * 1000 // 1 / 1000
     if (end - start) / step_s >= MAX_STEPS:

@@ -113,7 +113,7 @@ def incomparable(pools: Sequence[Group]) -> Iterator[Note]:
 
 def health_probes(replicas: Sequence[Group], duration_s: float) -> Iterator[Note]:
     """A probe comes between once a second and once in ten minutes."""
-    counts = {replica.name: figure(replica, "one_token_requests") or 0 for replica in replicas}
+    counts = {replica.name: _one_token_spike(replica) for replica in replicas}
     probed = [replica for replica in replicas if max(5, duration_s / 600) <= counts[replica.name] <= 1.1 * duration_s]
     for pool in dict.fromkeys(replica.pool for replica in probed):
         own = [replica for replica in probed if replica.pool == pool]
@@ -179,8 +179,17 @@ def _above_peers(replicas: Sequence[Group], key: str, margin: float) -> dict[str
     if len(ranked) < 2:
         return {}
     # Only the upper half can stand out, and leaving out any one of that half gives the same median.
-    peers = statistics.median(value for value, _ in ranked[:-1])
+    peers = statistics.median_high(value for value, _ in ranked[:-1])
     return {name: (own, peers) for own, name in reversed(ranked) if own >= max(STANDS_OUT * peers, peers + margin)}
+
+
+def _one_token_spike(replica: Group) -> float:
+    """One-token requests, unless those of a few tokens are about as common: that is just short traffic."""
+    buckets = replica.buckets.get("max_tokens") or replica.buckets.get("output_tokens")
+    if not buckets or buckets.bounds[0] != 1:
+        return 0
+    per_length = buckets.counts[1] / (buckets.bounds[1] - 1) if len(buckets.bounds) > 1 else 0
+    return buckets.counts[0] if buckets.counts[0] >= 3 * per_length else 0
 
 
 def _has_traffic(group: Group) -> bool:

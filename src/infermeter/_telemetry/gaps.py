@@ -22,7 +22,8 @@ def find_gaps(counts: Sequence[float], step_s: float, interval_s: float) -> tupl
     enough = expected - 1 if expected >= 3 else expected
     for short, group in groupby(counts, key=lambda count: count < enough - 1e-9):
         run = list(group)
-        missed = expected * len(run) - sum(run)
+        # Where steps are shorter than the interval, some are empty between any two scrapes.
+        missed = expected * len(run) - sum(run) - max(0, 1 - expected)
         if short and missed >= FEWEST_MISSED and (expected >= 3 or 0 in run):
             gaps.append((position * step_s, (position + len(run)) * step_s))
             missing_s += missed * interval_s

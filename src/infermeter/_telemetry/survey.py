@@ -19,6 +19,13 @@ _NOTES = [
     "A figure without a series is no data, not zero.",
 ]
 _ESTIMATES = "Counts are Prometheus's estimates of counter increases, so they need not be whole."
+_NOTES_BY_SOURCE = {
+    "prometheus": [_ESTIMATES],
+    "import": [
+        _ESTIMATES,
+        "An imported quantile without a bucket was interpolated in one that the file does not give.",
+    ],
+}
 
 
 @dataclass
@@ -84,6 +91,6 @@ class Survey:
             anonymized=self.anonymized,
             declared=self.declared,
             sources=names,
-            notes=[*([] if self.source == "scrape" else [_ESTIMATES]), *_NOTES, *caveats],
+            notes=[*_NOTES_BY_SOURCE.get(self.source, []), *_NOTES, *caveats],
             queries=self.queries,
         )

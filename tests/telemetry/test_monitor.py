@@ -1,0 +1,238 @@
+import itertools
+import ssl
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from infermeter._model.errors import InputError
+from infermeter._model.target import parse_target
+from infermeter._model.telemetry import SERVER_FIGURES, combine_server, parse_telemetry
+from infermeter._telemetry import monitor as monitor_module
+from infermeter._telemetry.monitor import Monitor, scrape_pause
+from infermeter._telemetry.server_figures import engine_figures, gpu_figures, thinned
+from tests.mock import CLOSE, Mock, wait_until, whole
+from tests.telemetry.test_page import track_of
+
+
+def text(page):
+    return whole(page.encode(), kind="text/plain")
+
+
+def in_turn(*answers):
+    """The last answer stays."""
+    turns = itertools.chain(answers, itertools.repeat(answers[-1]))
+    return lambda _: text(answer) if isinstance(answer := next(turns), str) else answer
+
+
+def watch(mock, flags=None, target=None, gets=0):
+    with Monitor(parse_telemetry(flags or {}), parse_target(mock.url, target or {})) as monitor:
+        monitor.start(time.time())
+        wait_until(lambda: len(mock.gets) >= gets)
+        return monitor.stop(1000)
+
+
+def codes(facts):
+    return [note.code for note in facts.warnings]
+
+
+@pytest.mark.parametrize(
+    ("names", "usage", "source"),
+    [
+        (["gpu"], 0.5, "vllm:gpu_cache_usage_perc"),
+        (["kv"], 0.5, "vllm:kv_cache_usage_perc"),
+        (["gpu", "kv"], 0.5, "vllm:kv_cache_usage_perc"),
+        ([], None, None),
+    ],
+)
+def test_a_renamed_gauge_is_read_once(names, usage, source):
+    page = "vllm:num_requests_running 1\n" + "".join(f"vllm:{name}_cache_usage_perc 0.5\n" for name in names)
+    with Mock(pages={"/metrics": text(page)}) as mock:
+        figures = watch(mock).figures
+    assert (figures["peak_kv_usage"], figures["sources"].get("kv_usage")) == (usage, source)
+    assert figures["preemptions"] is None
+    assert set(figures) == {*SERVER_FIGURES, "engine", "sources"}
+
+
+def test_peaks_and_increases():
+    page = (
+        "vllm:num_requests_running {}\nvllm:num_preemptions_total {}\n"
+        "vllm:prefix_cache_queries_total {}\nvllm:prefix_cache_hits_total {}"
+    ).format
+    with Mock(
+        pages={"/metrics": in_turn("", page(0, 7, 1000, 900), page(14, 8, 1050, 900), page(0, 9, 1100, 925))}
+    ) as mock:
+        facts = watch(mock, gets=4)
+    assert [facts.figures[key] for key in ("peak_running", "preemptions", "prefix_hit_rate")] == [14, 2, 0.25]
+    assert ([value for _, value in facts.series["running"]][:3], facts.warnings) == ([0, 14, 0], [])
+
+
+@pytest.mark.parametrize(
+    "answer", [None, whole(b"<html>", kind="text/html"), whole(b"", 302, headers="Location: /x\r\n")]
+)
+def test_a_target_without_a_page_is_asked_once(answer):
+    with Mock(pages={"/metrics": answer}) as mock:
+        facts = watch(mock)
+        assert (facts.figures, facts.warnings, len(mock.gets)) == ({}, [], 1)
+        watch(mock, {"no_metrics": True})
+        assert len(mock.gets) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        (text(""), "no_known_metrics"),
+        (whole(b""), "scrape_failed"),
+        (whole({}, 500), "scrape_failed"),
+        ([CLOSE], "scrape_failed"),
+        (whole(bytes(17 << 20), kind="text/plain"), "scrape_failed"),
+        ([b"HTTP/1.1 200 OK\r\n", *[0.1, b"Slow: yes\r\n"] * 600], "scrape_failed"),
+    ],
+)
+def test_a_failing_page_only_warns(answer, code, monkeypatch):
+    monkeypatch.setattr(monitor_module, "SCRAPE_TIMEOUT_S", 0.3 if len(answer) > 2 else 30)
+    with Mock(pages={"/metrics": answer}) as mock:
+        facts = watch(mock, {"metrics_url": [mock.url]})
+    assert (facts.figures, codes(facts)) == ({}, [code])
+
+
+def test_counts_are_unknown_without_the_last_scrape():
+    figures, _ = engine_figures([track_of(*(f"tgi_queue_size 3\ntgi_request_success {n}" for n in (1, 5)), None)])
+    assert (figures["peak_waiting"], figures["requests"]) == (3, None)
+
+
+def test_the_key_goes_only_to_the_target_and_logins_to_no_output():
+    with Mock(pages={"/metrics": text("tgi_queue_size 1")}) as mock, Mock() as other:
+        flags = {"metrics_url": [mock.url, other.address], "gpu_metrics_url": [f"me:hunter2222@{other.address}/gpu"]}
+        facts = watch(mock, flags, {"api_key": "sk-only-for-the-target", "header": ["X-Team: search"]})
+    assert {get.headers["authorization"] for get in mock.gets} == {"Bearer sk-only-for-the-target"}
+    seen = {(get.path, get.headers.get("authorization"), get.headers.get("x-team")) for get in other.gets}
+    assert seen == {("/metrics", None, None), ("/gpu", "Basic bWU6aHVudGVyMjIyMg==", None)}
+    assert codes(facts) == ["scrape_failed"] * 2
+    assert "hunter2222" not in repr(facts)
+
+
+def test_a_private_authority(tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with Mock(pages={"/metrics": text("tgi_queue_size 1")}, tls=tls) as mock:
+        flags = {"metrics_url": [mock.url]}
+        assert "--ca-file" in watch(mock, flags).warnings[0].message
+        assert watch(mock, flags, {"ca_file": tmp_path / "ca.pem"}).figures["peak_waiting"] == 1
+        assert watch(mock, flags, {"insecure": True}).figures["peak_waiting"] == 1
+
+
+def test_roles_are_never_summed_but_replicas_of_one_are():
+    pages = {f"/{name}": text(f"vllm:num_requests_running {count}") for name, count in (("p", 2), ("d1", 8), ("d2", 9))}
+    with Mock(pages=pages) as mock:
+        facts = watch(
+            mock, {"metrics_url": [f"prefill={mock.url}/p", f"decode={mock.url}/d1", f"decode={mock.url}/d2"]}
+        )
+    assert facts.figures["peak_running"] is None
+    assert {role: own["peak_running"] for role, own in facts.figures["roles"].items()} == {"prefill": 2, "decode": 17}
+    assert set(facts.series) == {"prefill.running", "decode.running"}
+
+
+def test_a_balancer_is_dropped_for_good():
+    counts = itertools.cycle([9000, 5])
+    with Mock(pages={"/metrics": lambda _: text(f"tgi_queue_size 1\ntgi_request_success {next(counts)}")}) as mock:
+        with Monitor(parse_telemetry({"metrics_url": [mock.url]}), parse_target(mock.url, {})) as monitor:
+            for _ in range(2):
+                monitor.start(time.time())
+                wait_until(lambda: len(mock.gets) >= 4)
+                facts = monitor.stop(None)
+                assert (facts.figures, codes(facts)) == ({}, ["changing_processes"])
+        assert len({get.connection for get in mock.gets}) == len(mock.gets) == 4
+
+
+def test_tensorrt_has_its_page_elsewhere():
+    with Mock(pages={"/metrics": whole([]), "/prometheus/metrics": text("trtllm_num_requests_running 6")}) as mock:
+        assert watch(mock).figures["peak_running"] == 6
+    assert [get.path for get in mock.gets].count("/metrics") == 1
+
+
+@pytest.mark.parametrize(
+    ("pages", "timeout_s", "idle"),
+    [(["tgi_queue_size 2"] * 2 + ["tgi_queue_size 0"], 60, True), (["tgi_queue_size 2"], 0, False), ([""], 60, None)],
+)
+def test_waiting_for_idle(pages, timeout_s, idle):
+    with Mock(pages={"/metrics": in_turn(*pages)}) as mock:
+        with Monitor(parse_telemetry({"metrics_url": [mock.url]}), parse_target(mock.url, {})) as monitor:
+            assert monitor.wait_idle(timeout_s) is idle
+        assert len(mock.gets) == len(pages)
+
+
+@pytest.mark.parametrize(("seconds", "joules_per_token"), [(100, 40), (40, None)])
+def test_energy_from_an_exporter_that_samples_every_30_s(seconds, joules_per_token):
+    page = 'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{{UUID="a"}} {}\nDCGM_FI_DEV_POWER_USAGE{{UUID="a"}} 90'.format
+    track = track_of(*(page(7e9 + at // 30 * 30 * 400_000) for at in range(seconds + 1)))
+    assert gpu_figures([track], seconds, 1000)[0]["joules_per_token"] == joules_per_token
+
+
+def fake_nvml(**changes):
+    class NVMLError(Exception):
+        pass
+
+    def unsupported(*_):
+        raise NVMLError("Not Supported")
+
+    functions = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": int,
+        "DeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=50 + 50 * gpu),
+        "DeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=(3 + gpu) << 30),
+        "DeviceGetPowerUsage": lambda gpu: 250_000,
+        "DeviceGetTotalEnergyConsumption": None,
+        "DeviceGetTemperatureV": None,
+        "DeviceGetTemperature": lambda gpu, sensor: 60 + gpu,
+    }
+    named = {f"nvml{name}": function or unsupported for name, function in (functions | changes).items()}
+    return SimpleNamespace(NVMLError=NVMLError, **named)
+
+
+def test_local_gpus_through_a_fake_nvml(monkeypatch):
+    with Mock() as mock:
+        monkeypatch.setitem(sys.modules, "pynvml", fake_nvml())
+        figures = watch(mock, {"nvml": True}).figures
+        keys = "gpus", "mean_gpu_util", "peak_gpu_memory_gib", "mean_power_w", "max_gpu_c"
+        assert [figures[key] for key in keys] == pytest.approx([2, 0.75, 4, 500, 61])
+        monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(Init=None))
+        with pytest.raises(InputError, match="--gpu-metrics-url"):
+            watch(mock, {"nvml": True})
+
+
+def test_scrapes_catch_a_burst_and_spare_both_sides():
+    assert [scrape_pause(at, 0.001, 0.001) for at in (0, 600)] == [0.05, 0.25]
+    assert (scrape_pause(0, 0.02, 0.001), scrape_pause(0, 0.001, 0.01)) == pytest.approx((0.2, 0.3))
+
+
+def test_a_long_series_keeps_its_peak():
+    points = thinned([(at, 50 if at == 7777 else 1) for at in range(10_000)])
+    assert len(points) <= 240
+    assert (7777, 50) in points
+
+
+def test_repeats_combine():
+    first = {"peak_running": 3, "preemptions": 1, "requests": 5, "prefix_hit_rate": 0.2, "engine": "vllm"}
+    second = {"peak_running": 4, "preemptions": 2, "requests": None, "prefix_hit_rate": 0.6, "engine": "vllm"}
+    expected = {"peak_running": 4, "preemptions": 3, "requests": None, "prefix_hit_rate": 0.4, "engine": "vllm"}
+    repeats = [repeat | {"roles": {"decode": repeat}} for repeat in (first, second)]
+    assert combine_server(repeats) == expected | {"roles": {"decode": expected}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"metrics_url": ["ftp://a"]}, "--metrics-url: 'ftp://a' is not"),
+        ({"metrics_url": ["a=h:1", "b=h:1/metrics"]}, "two roles"),
+        ({"metrics_url": ["h:1"], "no_metrics": True}, "contradict"),
+    ],
+)
+def test_bad_flags(flags, words):
+    with pytest.raises(InputError, match=words):
+        parse_telemetry(flags)
