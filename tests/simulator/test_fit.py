@@ -130,6 +130,15 @@ def test_one_point_gives_a_model_that_names_the_next_measurement(tmp_path):
     assert predicted(tmp_path, concurrency=4).figure("output_tps") == pytest.approx(200, rel=0.03)
 
 
+def test_figures_that_no_server_could_give_are_a_poor_fit_not_a_crash(tmp_path):
+    speeds = {1: 1e-9, 2: 1e15}
+    points = [
+        Point(load=Load(shape="burst", level=level), workload=LENGTHS, metrics={"output_tps": speed})
+        for level, speed in speeds.items()
+    ]
+    assert "poor_fit" in notes(fitted(tmp_path, points))
+
+
 def test_a_stalled_run_is_named_and_does_not_bend_the_rest(tmp_path):
     points = sweep([1, 2, 4, 8], telemetry=False)
     stalled = {key: 8 * value for key, value in points[2].metrics["ttft_ms"].items()}
@@ -175,6 +184,7 @@ def test_an_observed_pool_is_fitted_by_its_replicas(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
+        ({"metrics": {"output_tokens": {"mean": 1e9}, "output_tps": 5}}, "2,000,000 tokens"),
         ({"valid": False}, "1 invalid"),
         ({"requests": Counts(sent=10, ok=5, failed=5)}, "requests failed"),
         ({"metrics": {"request_rps": 5}, "workload": {}}, "a reply length"),

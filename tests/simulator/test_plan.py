@@ -2,12 +2,13 @@ import shlex
 
 import httpx
 import pytest
+from msgspec import structs
 
 from infermeter._model.errors import InputError
-from infermeter._model.fitted import Anchor, Doubt, Fitted
+from infermeter._model.fitted import UNLIMITED, Anchor, Doubt, Fitted
 from infermeter._model.profile import Profile
 from infermeter._server.launch import simulated_server
-from infermeter._store.model_file import save_model
+from infermeter._store.model_file import load_model, save_model
 from infermeter._studies.plan import plan
 from tests.simulator.worlds import FLAT, measure
 
@@ -17,7 +18,7 @@ DEMAND = {"input_tokens": 90, "output_tokens": 10, "slo": ["e2e.p95<300ms"]}
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("infermeter._studies.plan_fleet._FEWEST_REQUESTS", 500)
+    monkeypatch.setattr("infermeter._studies.plan_fleet._USUAL_REQUESTS", 500)
 
 
 @pytest.fixture
@@ -40,6 +41,14 @@ def test_even_arrivals_need_the_rate_over_one_replicas_capacity(model):
     assert (answer.replica_rps, answer.gpus, answer.cost_per_hour.value) == (19, 48, 120)
     assert answer.cost_per_million_output_tokens.value == pytest.approx(120 / (190 * 10 * 3600 / 1e6))
     assert answer.cost_per_million_tokens.high == pytest.approx(140 / (190 * 100 * 3600 / 1e6))
+
+
+def test_a_plan_does_not_count_on_a_batch_that_was_never_seen(model):
+    unlimited = structs.replace(SERVER, max_seqs=UNLIMITED)
+    save_model(structs.replace(load_model(model), profile=unlimited, limit=None), model)
+    result = planned(model, rate=70, arrival="constant")
+    assert (result.plan.replicas_low, result.plan.replicas) == (1, 4)
+    assert "--concurrency 8,16" in result.warnings[0].message
 
 
 def test_random_routing_needs_more_replicas(model):

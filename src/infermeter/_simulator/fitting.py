@@ -86,7 +86,8 @@ class Fitter:
         profile, spread, _ = solution
         if (figures := case.expected(profile, spread, case.replay(profile, spread), _SEARCH_REQUESTS)) is None:
             return {}
-        return {key: float(f / measured - 1) for f, (key, measured) in zip(figures, case.figures.items(), strict=True)}
+        ratios = np.clip(figures / list(case.figures.values()), 1e-6, 1e6)
+        return dict(zip(case.figures, (ratios - 1).tolist(), strict=True))
 
     def replay(self, case: Case, profile: Profile, spread: float) -> Replay:
         key = case, profile.batched_tokens, spread

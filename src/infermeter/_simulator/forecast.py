@@ -28,9 +28,8 @@ _SAMPLED_REQUESTS = 200
 
 class Forecast(NamedTuple):
     point: Point
-    slow: Point  # at the two ends of the interval
-    fast: Point
     place: Anchor
+    ends: tuple[Point, Point]  # on the slow and the fast server
 
 
 def forecast(model: Fitted, spec: Spec, source: Source) -> Forecast:
@@ -58,7 +57,7 @@ def forecast(model: Fitted, spec: Spec, source: Source) -> Forecast:
     place, longest = locate(spec, runs[typical])
     slow, fast = slow_and_fast(model, profile, place, longest)
     point, ends = whole(typical, profile), (whole(worst, slow), whole(best, fast))
-    return Forecast(with_intervals(point, ends), *ends, place)
+    return Forecast(with_intervals(point, ends), place, ends)
 
 
 def profile_for(model: Fitted, workload: Workload) -> Profile:

@@ -20,6 +20,7 @@ from infermeter._simulator.scheduler import Sequence
 
 MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 500_000_000
+MAX_PREFILL_STEPS = 5_000_000
 _REFUSAL_S = 0.001
 _USUAL_INPUT_TOKENS, _USUAL_OUTPUT_TOKENS = 256, 128  # where a request does not say
 
@@ -56,8 +57,8 @@ def play(profile: Profile, pacer: Pacer, workload: Workload, fleet: Fleet | None
 
 def _too_long() -> InputError:
     return InputError(
-        f"The simulator stops at {MAX_REQUESTS:,} requests or {MAX_TOKENS:,} output tokens, and this load has more. "
-        "Lower --requests or --duration."
+        f"The simulator stops at {MAX_REQUESTS:,} requests, {MAX_TOKENS:,} output tokens or {MAX_PREFILL_STEPS:,} "
+        "steps of prefill, and this load has more. Lower --requests or --duration."
     )
 
 
@@ -72,7 +73,7 @@ class _Player:
         self._random = random.Random(0)
         self._ended: list[Job] = []
         self._sent: int = 0
-        self._tokens = 0
+        self._tokens = self._prefill_steps = 0
 
     def run(self) -> Played:
         """What happens at one instant goes in a real server's order: a busy replica begins its next step before the
@@ -124,7 +125,8 @@ class _Player:
         sequence.owner = job
         self._sent += 1
         self._tokens += sequence.output_tokens
-        if self._sent > MAX_REQUESTS or self._tokens > MAX_TOKENS:
+        self._prefill_steps += sequence.prompt_tokens // self._profile.batched_tokens
+        if self._sent > MAX_REQUESTS or self._tokens > MAX_TOKENS or self._prefill_steps > MAX_PREFILL_STEPS:
             raise _too_long()
         self._replicas[number].in_flight += 1
         if not self._replicas[number].scheduler.fits(sum(lengths)):

@@ -65,8 +65,7 @@ def slow_and_fast(model: Fitted, profile: Profile, place: Anchor, longest: int) 
     """The slow server ends where the data does: nothing shows that it can hold more."""
     decode, prefill = margins(model, place)
     slow, fast = _scaled(profile, decode, prefill), _scaled(profile, 1 / decode, 1 / prefill)
-    if profile.max_seqs == UNLIMITED and (model.limit is None or model.limit_inferred):
-        slow = structs.replace(slow, max_seqs=math.ceil(model.peak_running * (_PEAK_MARGIN if model.limit else 1)))
+    slow = within_seen_batch(model, slow)
     if profile.kv_tokens == UNLIMITED:
         slow = structs.replace(slow, kv_tokens=max(longest, round(_PEAK_MARGIN * model.peak_kv_tokens)))
     if model.limit_inferred:  # of the two limits, take the one that leaves this workload more room
@@ -75,6 +74,13 @@ def slow_and_fast(model: Fitted, profile: Profile, place: Anchor, longest: int) 
         else:
             fast = structs.replace(fast, max_seqs=UNLIMITED, kv_tokens=max(longest, model.peak_kv_tokens))
     return slow, fast
+
+
+def within_seen_batch(model: Fitted, profile: Profile) -> Profile:
+    """Where the sequence limit is unknown, the largest batch of the data stands in for it."""
+    if profile.max_seqs < UNLIMITED:
+        return profile
+    return structs.replace(profile, max_seqs=math.ceil(model.peak_running * (_PEAK_MARGIN if model.limit else 1)))
 
 
 def _scaled(profile: Profile, decode: float, prefill: float) -> Profile:

@@ -18,6 +18,7 @@ from infermeter._store.folder import load_result, read_measured, read_records
 
 MAX_POINTS = 60
 MAX_IN_FLIGHT = 10_000
+MAX_LENGTH = 2_000_000
 _MAX_REPLAYED = 5000  # requests of one measurement
 _MAX_LOST_SHARE = 0.05
 _ROLE = re.compile(r"prefill|decode", re.IGNORECASE)
@@ -131,6 +132,8 @@ def _flaw(point: Point, case: Case | None) -> str | None:
         return "without a steady load level, a reply length in tokens, or a latency or saturated throughput"
     if (case.load.level or 0) > MAX_IN_FLIGHT:
         return f"with a level past the limit of {MAX_IN_FLIGHT:,}"
+    if case.input_tokens + case.output_tokens > MAX_LENGTH:
+        return f"with requests past the limit of {MAX_LENGTH:,} tokens"
     return None
 
 

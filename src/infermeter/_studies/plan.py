@@ -16,11 +16,12 @@ from infermeter._model.plan import FleetFlags, Plan, Range, Routing
 from infermeter._model.result import Point
 from infermeter._model.spec import Spec
 from infermeter._model.units import parse_count, parse_number
-from infermeter._simulator.forecast import Forecast, with_intervals
-from infermeter._simulator.trust import slow_and_fast
+from infermeter._simulator.forecast import with_intervals
+from infermeter._simulator.trust import slow_and_fast, within_seen_batch
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
 from infermeter._studies.capacity_trial import judge
+from infermeter._studies.fit import measure_command
 from infermeter._studies.outline import new_result
 from infermeter._studies.plan_fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
 from infermeter._studies.predict import judged, prediction
@@ -50,7 +51,7 @@ def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
     folder = ResultFolder.create(flags.get("out"), "plan")
     try:
         demand = Demand(model, spec, source, cast(Routing, routing))
-        needed, found = _size(model, demand, spec)
+        needed, point, place = _size(model, demand, spec)
         likely, fewest, most = (count and count + spare for count in needed)
         answer = Plan(
             replicas=likely,
@@ -64,9 +65,9 @@ def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
             confirm=_confirm(demand, spec, needed[0], routing, flags) if needed[0] else None,
         )
         if price is not None and likely:
-            answer = _priced(answer, price * gpus, found.point)
-        findings, points = list(_findings(answer, demand, found.point)), gather([judged(model, found)])
-        warnings = [note for note in model.warnings if note.code == "limit_not_reached"]
+            answer = _priced(answer, price * gpus, point)
+        findings, points = list(_findings(answer, demand, point)), gather([judged(model, point, place)])
+        warnings = list(_held_to_the_data(model, point))
         result = prediction(
             model, "plan", path, flags, [source], plan=answer, points=points, findings=findings, warnings=warnings
         )
@@ -76,11 +77,9 @@ def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
     return Saved(result, folder)
 
 
-def _size(model: Fitted, demand: Demand, spec: Spec) -> tuple[tuple[int | None, int | None, int | None], Forecast]:
+def _size(model: Fitted, demand: Demand, spec: Spec) -> tuple[tuple[int | None, ...], Point, Anchor]:
     """Replicas on the likeliest, the fast and the slow server, and how the likeliest number of them fares."""
-    profile = demand.profile
-    if profile.max_seqs == UNLIMITED and model.limit is None:  # the answer must not rest on a batch never seen
-        profile = structs.replace(profile, max_seqs=model.peak_running)
+    profile = within_seen_batch(model, demand.profile)  # the answer must not rest on a batch that nobody has seen
     alone = demand.alone(profile)
     if (trial := judge(alone)).met is None:
         raise InputError(f"The model predicts text metrics only: {trial.reason}. Drop that --slo.")
@@ -100,7 +99,18 @@ def _size(model: Fitted, demand: Demand, spec: Spec) -> tuple[tuple[int | None, 
     if likely:
         fewest, most = min(likely, fewest or likely), most and max(likely, most)
     slow_end, fast_end = (demand.point(end, likely) if likely else demand.alone(end) for end in (slow, fast))
-    return (likely, fewest, most), Forecast(with_intervals(point, (slow_end, fast_end)), slow_end, fast_end, place)
+    return (likely, fewest, most), with_intervals(point, (slow_end, fast_end)), place
+
+
+def _held_to_the_data(model: Fitted, point: Point) -> Iterator[Note]:
+    if model.profile.max_seqs == UNLIMITED and (point.server.get("peak_running") or 0) >= model.peak_running:
+        lengths = (point.figure(f"{side}_tokens.mean") or 1 for side in ("input", "output"))
+        yield Note(
+            "limit_not_reached",
+            f"The data shows at most {model.peak_running} sequences at once, and the plan counts on no more. If the "
+            "server runs more, fewer replicas may do. Measure next: "
+            + measure_command([2 * model.peak_running, 4 * model.peak_running], *lengths),
+        )
 
 
 def _priced(answer: Plan, replica_hour: float, point: Point) -> Plan:
@@ -147,9 +157,10 @@ def _findings(answer: Plan, demand: Demand, point: Point) -> Iterator[Note]:
     yield Note("plan", f"{subject} should serve {demand.rps:,.4g} requests/s within the SLO (95% interval: {span}).")
     serving = answer.replicas - answer.spare
     if demand.trace:
-        part = f"The plan is for the trace's busiest {MOST_TRACE_ROWS:,} rows. "
-        part *= len(demand.trace.offsets_s) == MOST_TRACE_ROWS
-        yield Note("scope", f"{part}The command that confirms it is for all {serving:,} serving, behind one URL.")
+        if len(demand.trace.offsets_s) == MOST_TRACE_ROWS:
+            yield Note("stretch", f"The plan is for the trace's busiest {MOST_TRACE_ROWS:,} rows.")
+        if serving > 1:
+            yield Note("scope", f"The command that confirms it needs {serving:,} replicas behind one URL.")
     elif serving > 1:
         group = min(serving, MOST_SIMULATED)
         yield Note("scope", f"The figures are of {group} replicas together. The command that confirms it is for one.")

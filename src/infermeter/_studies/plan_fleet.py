@@ -26,8 +26,9 @@ from infermeter._workloads.source import Source
 MAX_REPLICAS = 100_000
 MOST_SIMULATED = 8  # a larger fleet is a row of such groups, which gives away a little of what routing can gain
 MOST_TRACE_ROWS = 10_000
-_FEWEST_REQUESTS, _MOST_REQUESTS = 3000, 20_000
-_LIFETIMES = 15  # of a request, that a trial lasts so that a growing queue shows
+_FEWEST_REQUESTS, _USUAL_REQUESTS, _MOST_REQUESTS = 1000, 3000, 20_000
+_USUAL_TOKENS = 1_000_000  # of output in one trial; they take most of its time
+_LIFETIMES = 10  # of a request, that a trial lasts so that a growing queue shows
 _IDLEST = 0.01  # the share of time that a replica is busy, below which more replicas change nothing
 
 
@@ -57,6 +58,7 @@ class Demand:
         if not (e2e_ms := busy.figure("e2e_ms.mean")):
             raise InputError("No request of this workload fits into the model's KV cache. Use shorter ones.")
         self.lifetime_s = e2e_ms / 1000
+        self._output_tokens = busy.figure("output_tokens.mean") or 1
         self._guess = self.rps / (busy.figure("request_rps") or 1)
 
     def alone(self, profile: Profile) -> Point:
@@ -89,7 +91,8 @@ class Demand:
 
     def _extent(self, rate: float) -> Extent:
         in_flight = math.ceil(rate * self.lifetime_s)
-        requests = min(_MOST_REQUESTS, max(_FEWEST_REQUESTS, _LIFETIMES * in_flight))
+        usual = min(_USUAL_REQUESTS, max(_FEWEST_REQUESTS, round(_USUAL_TOKENS / self._output_tokens)))
+        requests = min(_MOST_REQUESTS, max(usual, _LIFETIMES * in_flight))
         return Extent(requests=requests, warmup_requests=min(requests, 2 * in_flight))
 
     def _closed_loop(self, profile: Profile, level: int) -> Point:

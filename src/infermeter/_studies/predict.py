@@ -1,6 +1,6 @@
 """`predict`: the result that `run` would give, from a fitted model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from infermeter._model.flags import RunFlags
 from infermeter._model.note import Note
 from infermeter._model.result import Point, Result
 from infermeter._model.units import parse_count
-from infermeter._simulator.forecast import Forecast, forecast
+from infermeter._simulator.forecast import forecast
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
 from infermeter._studies.fit import measure_command
@@ -36,7 +36,7 @@ def predict(path: Path, flags: Mapping[str, Any]) -> Saved:
     opened = {key: open_source(workload, "chat") for key, workload in sources.items()}
     folder = ResultFolder.create(flags.get("out"), "predict")
     try:
-        points = [judged(model, forecast(model, spec, opened[msgspec.json.encode(spec.workload)])) for spec in specs]
+        points = [judged(model, *forecast(model, spec, opened[msgspec.json.encode(spec.workload)])) for spec in specs]
         points = mark_knees(gather(points))
         result = prediction(model, "predict", path, flags, list(opened.values()), points=points, seed=seed)
         folder.save(result)
@@ -71,16 +71,16 @@ def prediction(
     )
 
 
-def judged(model: Fitted, found: Forecast) -> Point:
-    """The point, with warnings where it leaves the data or its verdict could go either way."""
-    point = found.point
+def judged(model: Fitted, point: Point, place: Anchor, ends: Sequence[Point] = ()) -> Point:
+    """The point, with warnings where it leaves the data or its verdict differs at the ends of its interval."""
     warnings = [note for note in point.warnings if note.code in _OF_THE_LOAD]
-    if gaps := list(_gaps(model, point, found.place)):
+    if gaps := list(_gaps(model, point, place)):
         in_flight = round(point.figure("peak_concurrency") or 1)
-        command = measure_command([in_flight], found.place.input_tokens, found.place.output_tokens)
+        in_flight = min(in_flight, 2 * round(point.server.get("peak_running") or 1))
+        command = measure_command([in_flight], place.input_tokens, place.output_tokens)
         message = f"This lies outside the data that the model was fitted on: {'; '.join(gaps)}. Measure next: {command}"
         warnings.append(Note("outside_fitted_data", message))
-    if len({end.slo.met for end in (point, found.slow, found.fast) if end.slo}) > 1:
+    if len({end.slo.met for end in (point, *ends) if end.slo}) > 1:
         message = "The SLO is met at one end of the interval and missed at the other. Confirm it with `infermeter run`."
         warnings.append(Note("slo_uncertain", message))
     server = point.server | ({"peak_kv_usage": None} if model.profile.kv_tokens == UNLIMITED else {})
