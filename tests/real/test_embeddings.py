@@ -2,25 +2,29 @@
 
 import pytest
 
-ONE_THREAD = ("--threads", 1)  # two spin against each other on a busy machine
+from tests.real import servers
+
+
+def quickly(cli, server, *flags):
+    """The tokenizer saves most of the calibration's requests."""
+    return cli("run", server.url, "--tokenizer", servers.tokenizer(), "--warmup", 0, "--requests", 2, "--json", *flags)
 
 
 def test_real_embeddings(cli, start_llama):
-    server = start_llama("--embeddings", "--pooling", "mean", *ONE_THREAD)
-    options = ("--batch-size", "1,4", "--input-tokens", 24, "--requests", 4, "--concurrency", 2, "--json")
-    points = cli("run", server.url, "--api", "embeddings", *options).result["points"]
-    for point, size in zip(points, (1, 4), strict=True):
+    server = start_llama("--embeddings", "--pooling", "mean")
+    ran = quickly(cli, server, "--api", "embeddings", "--batch-size", "1,4", "--input-tokens", 12, "--concurrency", 2)
+    for point, size in zip(ran.result["points"], (1, 4), strict=True):
         metrics = point["metrics"]
-        assert (point["requests"]["ok"], metrics["total_input_tokens"]) == (4, 4 * size * 24)
+        assert (point["requests"]["ok"], metrics["total_input_tokens"]) == (2, 2 * size * 12)
+        assert point["client"]["input_token_sources"] == {"server": 2}
         assert metrics["inputs_per_s"] == pytest.approx(size * metrics["request_rps"])
         assert not any(metrics.get(key) for key in ("ttft_ms", "tpot_ms", "output_tokens", "output_tps"))
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])
-def test_real_typed_events(cli, start_llama, api):
-    llama = start_llama(*ONE_THREAD)
-    ran = cli("run", llama.url, "--api", api, "--input-tokens", 64, "--output-tokens", 4, "--requests", 3, "--json")
+def test_real_typed_events(cli, llama, api):
+    ran = quickly(cli, llama, "--api", api, "--input-tokens", 48, "--output-tokens", 4)
     metrics = ran.point["metrics"]
-    assert (ran.point["requests"]["ok"], metrics["ttft_ms"]["n"], metrics["total_input_tokens"]) == (3, 3, 3 * 64)
-    assert 3 <= metrics["total_output_tokens"] <= 3 * 4
-    assert "estimated_tokens" not in ran.warnings
+    assert (ran.point["requests"]["ok"], metrics["ttft_ms"]["n"], metrics["total_input_tokens"]) == (2, 2, 2 * 48)
+    assert 2 <= metrics["total_output_tokens"] <= 2 * 4
+    assert ran.point["client"]["input_token_sources"] == ran.point["client"]["output_token_sources"] == {"server": 2}

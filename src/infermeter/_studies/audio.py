@@ -15,9 +15,9 @@ from infermeter._model.target import Target
 
 def settle(record: Record, kept: bytes, target: Target, folder: Path) -> None:
     """`kept` is a WAV file to save, or a compressed reply. Raises OSError if the disk refuses."""
-    number = record.index if record.conversation is None else record.conversation
-    save = not record.warmup and number < target.save_audio
-    if not kept.startswith(b"RIFF"):
+    if not (save := kept.startswith(b"RIFF")):
+        number = record.index if record.conversation is None else record.conversation
+        save = not record.warmup and number < target.save_audio
         try:
             record.audio, kept = _measure(msgspec.msgpack.decode(kept, type=Compressed), target.max_event_bytes * save)
         except (ValueError, InputError) as error:
