@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import select
 import socket
 import socketserver
 import threading
@@ -73,10 +74,12 @@ class Mock(socketserver.ThreadingTCPServer):
     """`pages` maps a GET's path to its steps; /v1/models lists the model "m" unless it is given there."""
 
     daemon_threads = True
+    allow_reuse_address = True
     request_queue_size = 1024
+    tunnel_to = None  # where a CONNECT leads, whatever it asks for
 
-    def __init__(self, reply=obliging, pages=None, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, reply=obliging, pages=None, tls=None, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.reply, self.tls = reply, tls
         self.pages = {"/v1/models": whole({"data": [{"id": "m"}]}), **(pages or {})}
         self.address = f"127.0.0.1:{self.server_address[1]}"
@@ -126,6 +129,8 @@ class _Handler(socketserver.BaseRequestHandler):
                     return
 
     def answer(self, mock, sock, request):
+        if request.method == "CONNECT":
+            return self.tunnel(mock, sock)
         if request.method == "GET":
             mock.gets.append(request)
             page = mock.pages.get(request.path.partition("?")[0]) or whole({"error": "no such route"}, 404)
@@ -150,6 +155,13 @@ class _Handler(socketserver.BaseRequestHandler):
         finally:
             with mock.lock:
                 mock.in_flight -= counted
+
+    def tunnel(self, mock, near):
+        with socket.create_connection(mock.tunnel_to) as far:
+            near.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(2**16):
+                (far if source is near else near).sendall(data)
+        return False
 
     def play(self, mock, sock, steps):
         for step in steps:

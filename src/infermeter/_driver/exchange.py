@@ -100,6 +100,8 @@ class Exchange:
         record.late_reads = self.late_reads
         if self.reader:
             self.reader.fill(record)
+        if self.flight.resent:
+            record.flags.append("resent")
         if self._inflater:
             record.flags.append("compressed")
         if "x-infermeter-simulated" in self.parser.headers:
@@ -108,7 +110,7 @@ class Exchange:
     def _start_reading(self, size: int) -> Reader | None:
         parser, call = self.parser, self.flight.call
         if not self._head_bytes:
-            self.flight.first_byte_ns = self.active_ns
+            self.flight.first_byte_ns, self.flight.wire = self.active_ns, b""
         self._head_bytes += size
         if not parser.status:
             if self._head_bytes > MAX_HEAD_BYTES:

@@ -60,7 +60,7 @@ class HttpTransport:
     def launch(self, flight: Flight) -> None:
         key = flight.ticket.seat if self._by_client and flight.ticket.seat is not None else flight.endpoint
         try:
-            connection = self._pools.take(key)
+            connection = self._pools.take(key, fresh=flight.resent)
         except OSError as error:
             return self._landed(flight, perf_counter_ns(), connect_error(error), lambda _: None, None)
         connection.exchange = Exchange(flight)
@@ -170,8 +170,8 @@ class HttpTransport:
         flight = exchange.flight
         connection.merged_before = (self._clock.packets(connection.sock) or 0) - connection.reads
         flight.reused = connection.used
-        flight.sent_ns = exchange.sent_ns = exchange.active_ns = connection.send(flight.wire)
-        flight.wire = b""
+        exchange.active_ns = connection.send(flight.wire)
+        exchange.sent_ns = flight.sent_ns = flight.sent_ns or exchange.active_ns
         if connection.unsent:
             self._poller.modify(connection.fd, READ | WRITE)
 
@@ -211,7 +211,8 @@ class HttpTransport:
         if connection.set_up:
             try:
                 if self._pools.advance(connection) and exchange:
-                    exchange.flight.connecting_ns = perf_counter_ns() - exchange.flight.launched_ns
+                    if not exchange.flight.resent:
+                        exchange.flight.connecting_ns = perf_counter_ns() - exchange.flight.launched_ns
                     self._send(connection, exchange)
             except OSError as error:
                 self._fail_set_up(connection, error)
@@ -236,7 +237,7 @@ class HttpTransport:
             return
         except OSError:
             pass
-        self._pools.drop(connection)
+        self._pools.closed_by_server(connection)
 
     def _receive_late(self, connection: Connection, exchange: Exchange, data: bytes, at_ns: int) -> None:
         """A read has its last packet's stamp. If it held several packets, the earlier ones came at an unknown time."""
@@ -263,13 +264,19 @@ class HttpTransport:
     def _end(self, connection: Connection, *, hung_up: bool = False) -> None:
         exchange = connection.exchange
         assert exchange
+        flight = exchange.flight
+        if hung_up and flight.reused and not flight.first_byte_ns and self._pools.crossed(exchange.sent_ns):
+            # The request crossed the server's close on the wire. It goes once more, flagged and on its first clock.
+            del self._busy[connection]
+            exchange.parser.close()
+            self._pools.closed_by_server(connection)
+            flight.resent = True
+            return self.launch(flight)
         try:
             exchange.finish(hung_up=hung_up)
         except ReplyError as error:
             return self._land(connection, error, perf_counter_ns() if hung_up else exchange.active_ns)
-        return self._land(
-            connection, exchange.flight.overdue(exchange.active_ns, exchange.active_ns), exchange.active_ns
-        )
+        return self._land(connection, flight.overdue(exchange.active_ns, exchange.active_ns), exchange.active_ns)
 
     def _land(self, connection: Connection, error: ReplyError | None, end_ns: int) -> None:
         self._close_lane(connection)

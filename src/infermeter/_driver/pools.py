@@ -20,6 +20,7 @@ from infermeter._model.target import Endpoint, Target
 from infermeter._protocols.api import ReplyError
 
 _IDLE_LIMIT_S = 4.0  # uvicorn, Node and llama.cpp close after 5
+_CROSSING_S = 0.25
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -62,6 +63,8 @@ class Pools:
         self._short = set(pools)  # may have fewer connections than they should
         self._idle_limit_s = _IDLE_LIMIT_S
         self._connecting_s = 0.0
+        self._replies = self._closed_after_reply = 0
+        self._reuses = True
 
     def open(self, key: int, connected: socket.socket | None = None) -> Connection:
         pool = self._pools[key]
@@ -73,15 +76,15 @@ class Pools:
         self._poller.register(connection.fd, WRITE)
         return connection
 
-    def take(self, key: int) -> Connection:
+    def take(self, key: int, *, fresh: bool = False) -> Connection:
         """An open connection if there is one; else one that is still being set up."""
         pool = self._pools[key]
-        while pool.idle:
+        while pool.idle and not fresh:
             connection = pool.idle.popitem()[0]
             del self._idle[connection]
             if not connection.hung_up():
                 return connection
-            self.drop(connection)
+            self.closed_by_server(connection)
         if not pool.opening:
             self.open(key)
         return pool.opening.popleft()
@@ -101,10 +104,25 @@ class Pools:
         return wanted is None
 
     def put_back(self, connection: Connection, keep_alive: str | None = None) -> None:
+        if connection.used and not self._reuses:
+            return self.drop(connection)
         if keep_alive and (hint := re.search(r"timeout=(\d{1,6})", keep_alive)):
             self._idle_limit_s = max(0.5, 0.8 * int(hint[1]))
+        self._replies += connection.used
         connection.since_ns = perf_counter_ns()
         self._pools[connection.pool].idle[connection] = self._idle[connection] = None
+        return None
+
+    def crossed(self, since_ns: int) -> bool:
+        """Whether a close that arrives now was probably decided on before that moment's bytes got there."""
+        return (perf_counter_ns() - since_ns) / 1e9 < _CROSSING_S + 2 * self._connecting_s
+
+    def closed_by_server(self, connection: Connection) -> None:
+        """Some servers, llama.cpp among them, close after every stream without saying so. Then reuse stops."""
+        self._closed_after_reply += connection.used and self.crossed(connection.since_ns)
+        if self._closed_after_reply >= max(2, self._replies / 2):
+            self._reuses = False
+        self.drop(connection)
 
     def drop(self, connection: Connection) -> None:
         pool = self._pools[connection.pool]

@@ -25,6 +25,7 @@ class Flight:
     sent_ns: int | None = None
     first_byte_ns: int | None = None
     reused: bool = False  # its connection had carried another request
+    resent: bool = False
 
     def overdue(self, now_ns: int, active_ns: int) -> ReplyError | None:
         """The limit that it has passed, if any. `active_ns` is when its last byte moved."""

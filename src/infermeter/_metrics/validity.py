@@ -10,7 +10,6 @@ from infermeter._model.spec import ClientFacts
 
 RATE_TOLERANCE = 0.02
 LAG_SHARE = 0.05  # of a closed loop's time
-_READ_TOLERANCE_MS, _READ_TOLERANCE_SHARE = 1.0, 0.01
 _BUSY_SHARE = 0.95
 _REMEDY = "Give infermeter a core of its own or add --workers; `infermeter doctor` shows what this machine can do."
 
@@ -64,8 +63,12 @@ def _late_reads(tally: Tally) -> str | None:
                 percents, tally.samples[metric].percentiles(percents), earliest.percentiles(percents), strict=True
             )
             for percent, seen, least in pairs:
-                if seen - least > max(_READ_TOLERANCE_MS, _READ_TOLERANCE_SHARE * least):
+                if seen - least > _tolerance_ms(least):
                     return (
                         f"{FIGURES[metric].label} p{percent:g} reads {seen:.1f} ms but may be as low as {least:.1f} ms"
                     )
     return None
+
+
+def _tolerance_ms(latency_ms: float) -> float:
+    return 1 + 0.03 * max(0.0, latency_ms - 100)

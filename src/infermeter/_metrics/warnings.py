@@ -16,6 +16,8 @@ _FLAG_MESSAGES = {
     "The server or a gateway does not stream; --no-stream asks for whole replies.",
     "compressed": "were compressed although no encoding was offered. A compressing gateway holds chunks back; "
     "measure the server directly.",
+    "resent": "came on a second try, because the server closed the kept-alive connection just as the request left. "
+    "The first try is inside their latency. llama.cpp does this; elsewhere, raise the server's keep-alive time.",
     "short_wav": "held less sound than their WAV header states. What arrived is counted; the server guesses the size, "
     "or a proxy cuts replies short.",
     "no_end_marker": "had a finish reason but no end marker. They count as successes; if token counts are missing "

@@ -52,7 +52,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     input_source: str = "server"  # or what the estimate was made from
     output_source: str = "server"
     finish_reason: str | None = None
-    flags: list[str] = []  # oddities that did not fail it: not_streamed, compressed, no_end_marker
+    flags: list[str] = []  # oddities that did not fail it: not_streamed, compressed, resent, ...
 
     inputs: int | None = None  # texts or samples in a batch
     input_audio_s: float | None = None
