@@ -50,10 +50,9 @@ class ResultFolder:
                 raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
         raise AssertionError
 
-    def begin(self, outline: Result) -> None:
-        """Before the first load: what a rebuilt result needs besides records, and disk space for the summary."""
+    def begin(self) -> None:
+        """Before the first load. Also holds back disk space for the summary."""
         (self.path / MEASUREMENTS).mkdir(exist_ok=True)
-        self._write(OUTLINE, outline.to_dict())
         with (self.path / RECORDS).open("ab") as records:
             if records.tell() and not _ends_with_newline(self.path / RECORDS):
                 records.write(b"\n")
@@ -71,12 +70,17 @@ class ResultFolder:
                 file.truncate(size)
                 raise
 
+    def save_outline(self, result: Result) -> None:
+        self._write(OUTLINE, structs.replace(result, points=[]).to_dict())
+
     def save_measurement(self, measurement: Measurement) -> None:
         self._write(f"{MEASUREMENTS}/{measurement.number}.json", measurement)
 
     def save(self, result: Result) -> None:
         self.release_reserve()
         self._write(RESULT, result.to_dict())
+        if result.complete and (self.path / OUTLINE).exists():
+            self.save_outline(result)
 
     def release_reserve(self) -> None:
         (self.path / _RESERVE).unlink(missing_ok=True)
@@ -185,17 +189,19 @@ def _convert(document: Any, shape: type[T], file: Path) -> T:
 
 
 def _rebuild(folder: Path) -> Result:
+    from infermeter._metrics.pareto import mark_fronts
     from infermeter._metrics.repeats import gather
 
     outline, measured = _decode_result(folder / OUTLINE), read_measured(folder)
     latest = {msgspec.json.encode(measurement.spec): point for measurement, point in measured}  # after a --resume
+    points = gather(list(latest.values()))
     note = Note("rebuilt", "The summary was rebuilt from the records. Requests in flight at a crash count as unsent.")
     simulated = any("simulated" in record.flags for record in itertools.islice(read_records(folder), 1000))
     return structs.replace(
         outline,
         kind="simulated" if simulated else outline.kind,
-        points=gather(list(latest.values())),
-        warnings=[*outline.warnings, note],
+        points=mark_fronts(points, outline.study) if outline.study else points,
+        warnings=list(dict.fromkeys([*outline.warnings, note])),
     )
 
 

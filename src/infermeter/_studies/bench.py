@@ -1,8 +1,8 @@
 """Measures specs on one server. Sweeps, searches and studies are loops over `Bench.measure`."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Self
 
 from msgspec import structs
@@ -83,16 +83,18 @@ class Bench:
         before = self._statistics()
         session.crew.prepare(Job(self.target, spec, workload, measurement.number), workers)
         with recorder.catching_interrupts():
-            with self._writing():
-                session.begin()
+            session.begin()
+            with session.writing():
                 session.folder.save_measurement(measurement)
             measurement = self._ended(measurement, recorder, session.crew.drive(recorder), before)
             point = summarize(recorder.tally, measurement)
             session.measured.append((measurement, point))
             self._spend(recorder.input_tokens, recorder.tally.received_tokens)
+            if reuse := self.preparation.reuse_warning(asked, recorder.conversations):
+                session.note(warnings=[*(note for note in session.outline.warnings if note.code != reuse.code), reuse])
             if recorder.tally.oddities.simulated:
                 session.note(kind="simulated")
-            with self._writing():
+            with session.writing():
                 session.folder.save_measurement(measurement)
         if recorder.ending == "interrupted":
             raise KeyboardInterrupt
@@ -119,13 +121,6 @@ class Bench:
 
     def _statistics(self) -> dict[str, int] | None:
         return kserve.statistics(self.target) if self.preparation.tensors else None
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise MeasurementError(f"Cannot write to {self.session.folder.path}: {error.strerror}.") from None
 
     def _spend(self, input_tokens: int, output_tokens: int) -> None:
         self.input_tokens += input_tokens

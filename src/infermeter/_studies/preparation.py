@@ -1,11 +1,13 @@
 """Fits the workloads to one server before any load: its model, its dialect, its token counts or its tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
 import msgspec
 from msgspec import structs
 
+from infermeter._model.note import Note
 from infermeter._model.request import Request, Workload
 from infermeter._model.spec import Spec
 from infermeter._model.target import Target
@@ -29,6 +31,7 @@ class Preparation:
         self._texts: dict[bytes, Source] = {}
         self._tensors: dict[bytes, TensorSource] = {}
         self._calibrations: dict[bytes, Calibration] = {}
+        self._sent: Counter[bytes] = Counter()
         if not self.tensors:
             self._texts = {key: open_source(spec, target.api) for key, spec in self._specs.items()}
 
@@ -56,6 +59,12 @@ class Preparation:
             return self._tensors[key].workload(seed)
         warmups = extent.warmup_requests or (2**31 if extent.warmup_s else 0)
         return self._texts[key].workload(seed, self._calibrations[key], warmups=warmups)
+
+    def reuse_warning(self, spec: Spec, conversations: int) -> Note | None:
+        """Counts these conversations as sent, and warns once a dataset's rows have come round again."""
+        key = _key(spec.workload)
+        self._sent[key] += conversations
+        return None if self.tensors else self._texts[key].reuse_warning(self._sent[key])
 
     def settled(self, spec: Spec) -> Spec:
         """The spec with what only the server could tell, such as the shapes of its tensors."""

@@ -44,7 +44,7 @@ class Recorder:
         self.tally = Tally(measurement.spec)
         self.ending: Ending | None = None  # set if it must end early
         self.write_error: OSError | None = None
-        self.input_tokens = 0  # of every request that was written, warm-up included
+        self.input_tokens = self.conversations = 0  # of all that was written, warm-up included
         self._measurement, self._folder, self._listener = measurement, folder, listener
         self._target, self._on_start, self._watch = target, on_start, watch
         self._start_s = time.monotonic()
@@ -72,6 +72,7 @@ class Recorder:
         for record in records:
             self.tally.add(record)
             self.input_tokens += (record.input_tokens or 0) * record.written
+            self.conversations += record.written and not record.turn
             if record.status == "ok":
                 self._ok += 1
                 self._recent.append(record)

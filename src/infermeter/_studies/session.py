@@ -11,7 +11,7 @@ from msgspec.json import encode
 
 from infermeter._driver.crew import Crew
 from infermeter._metrics.repeats import gather
-from infermeter._model.errors import InfermeterError, InputError
+from infermeter._model.errors import InfermeterError, InputError, MeasurementError
 from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.result import Point, Result
@@ -21,7 +21,7 @@ from infermeter._store.folder import ResultFolder, read_measured, read_outline
 from infermeter._studies.outline import new_result
 
 MAX_WORKERS = 1024
-_MAY_CHANGE = ("budget", "budget_tokens", "wait_ready", "workers", "ray")  # on --resume
+_MAY_CHANGE = ("budget", "budget_tokens", "trials", "wait_ready", "workers", "ray")  # on --resume
 
 
 class Saved(NamedTuple):
@@ -53,6 +53,9 @@ class Session:
             self.note(kind=earlier.kind)
         else:
             self.folder = ResultFolder.create(out, job)
+        self._earlier_by_spec: dict[bytes, list[tuple[Measurement, Point]]] = {}
+        for pair in self.earlier:
+            self._earlier_by_spec.setdefault(encode(pair[0].spec), []).append(pair)
         self._begun = False
 
     def __enter__(self) -> Self:
@@ -74,36 +77,51 @@ class Session:
     def next_number(self) -> int:
         return max((measurement.number + 1 for measurement, _ in (*self.earlier, *self.measured)), default=0)
 
-    def recall(self, spec: Spec) -> Point | None:
-        """The point of this spec, if it was finished before --resume; it joins this session's."""
-        for measurement, point in self.earlier:
+    def finished(self, spec: Spec) -> tuple[Measurement, Point] | None:
+        """This spec's measurement, if it was finished before --resume."""
+        for measurement, point in self._earlier_by_spec.get(encode(spec), ()):
             sound = point.requests.ok and "connect" not in point.errors  # else the server was dying
-            if measurement.ending in ("done", "abandoned") and sound and encode(measurement.spec) == encode(spec):
-                self.measured.append((measurement, point))
-                return point
+            if measurement.ending in ("done", "abandoned") and sound:
+                return measurement, point
         return None
+
+    def recall(self, spec: Spec) -> Point | None:
+        """The point of `finished`, which joins this session's."""
+        if found := self.finished(spec):
+            self.measured.append(found)
+        return found[1] if found else None
 
     def attempts(self, spec: Spec) -> int:
         """How often this spec was begun before --resume."""
-        return sum(encode(measurement.spec) == encode(spec) for measurement, _ in self.earlier)
+        return len(self._earlier_by_spec.get(encode(spec), ()))
 
     def begin(self) -> None:
-        if not self._begun:
-            self.folder.begin(self.outline)
-            self._begun = True
+        """Before each load or launch: keep what a rebuilt result needs besides the records."""
+        with self.writing():
+            if not self._begun:
+                self.folder.begin()
+                self._begun = True
+            self.folder.save_outline(self.outline)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MeasurementError(f"Cannot write to {self.folder.path}: {error.strerror}.") from None
 
     @contextlib.contextmanager
     def salvaging(self) -> Iterator[None]:
-        """Once anything has been measured, an interruption or an error ends the block but not the job."""
+        """Once the job has begun, an interruption or an error ends the block but not the job."""
         try:
             yield
         except KeyboardInterrupt:
-            if not self.measured:
+            if not self._begun:
                 raise
             self.complete = False
             self.warn(Note("interrupted", "The job was interrupted, so this result is partial."))
         except InfermeterError as error:
-            if not self.measured:
+            if not (self._begun or self.measured):
                 raise
             self.complete = False
             self.warn(Note("aborted", f"The job ended early, so this result is partial. {error}"))

@@ -1,0 +1,60 @@
+"""The Python API. Keyword arguments are the commands' flags, with _ for -."""
+
+import os
+from pathlib import Path
+from typing import Unpack
+
+from infermeter._model.errors import InfermeterError, InputError, MeasurementError
+from infermeter._model.flags import CapacityFlags, FolderFlags, RunFlags
+from infermeter._model.given import checked_flags
+from infermeter._model.observe import ObserveFlags
+from infermeter._model.progress import Listener
+from infermeter._model.result import Point, Result
+from infermeter._store import folder
+from infermeter._studies import capacity as _capacity
+from infermeter._studies import observe as _observe
+from infermeter._studies import run as _run
+
+__all__ = [
+    "InfermeterError",
+    "InputError",
+    "MeasurementError",
+    "Point",
+    "Result",
+    "capacity",
+    "load_result",
+    "observe",
+    "run",
+]
+
+
+class _ObserveFlags(ObserveFlags, FolderFlags, total=False):
+    pass
+
+
+def run(url: str, /, **flags: Unpack[RunFlags]) -> Result:
+    """Send load and measure, as `infermeter run` does. The result is also saved in `out`."""
+    return _unless_interrupted(_run.run(url, checked_flags(flags, RunFlags, "run()"), Listener()).result)
+
+
+def capacity(url: str, /, **flags: Unpack[CapacityFlags]) -> Result:
+    """Find the highest load that meets `slo`, as `infermeter capacity` does."""
+    saved = _capacity.capacity(url, checked_flags(flags, CapacityFlags, "capacity()"), Listener())
+    return _unless_interrupted(saved.result)
+
+
+def observe(*urls: str, **flags: Unpack[_ObserveFlags]) -> Result:
+    """Summarise production from its telemetry, as `infermeter observe` does."""
+    return _unless_interrupted(_observe.observe(urls, checked_flags(flags, _ObserveFlags, "observe()"), Listener())[0])
+
+
+def load_result(path: str | os.PathLike[str], /) -> Result:
+    """Read a result folder or a result.json."""
+    return folder.load_result(Path(path))
+
+
+def _unless_interrupted(result: Result) -> Result:
+    """The partial result has been saved; the caller's own loop must stop too."""
+    if any(note.code == "interrupted" for note in result.warnings):
+        raise KeyboardInterrupt
+    return result

@@ -1,0 +1,178 @@
+"""Interruptions, crashes, starvation and lost workers each leave a result that says what happened."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import time
+from pathlib import Path
+
+import pytest
+
+from infermeter._driver import clock
+from tests.mock import Mock, delta, ending, stream, tokens, wait_until
+
+QUICK = ("--model", "m", "--no-probe", "--warmup", 0, "--json", "--out", "r", "--output-tokens", 3)
+
+
+def ten_then_silence(request):
+    return tokens() if request.number < 10 else [600.0]
+
+
+def workers_of(process):
+    return [
+        int(pid) for path in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in path.read_text().split()
+    ]
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def accounted(counts):
+    return counts["planned"] == counts["ok"] + counts["failed"] + counts["cancelled"] + counts["unsent"]
+
+
+@contextlib.contextmanager
+def stuck_run(cli, *flags, stuck=4):
+    """A run that has recorded ten requests and hangs on its next ones."""
+    with Mock(ten_then_silence) as mock:
+        process = cli.start(
+            "run", mock.url, *QUICK, "--concurrency", stuck, "--requests", 100, *flags, start_new_session=True
+        )
+        try:
+            mock.wait_for_posts(10 + stuck)
+            wait_until(lambda: (cli.folder / "r/records.jsonl").read_text().count("\n") == 10)
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_a_partial_result(cli, number):
+    with stuck_run(cli) as process:
+        os.killpg(process.pid, number)
+        ran = cli.wait(process)
+    assert (ran.status, ran.result["complete"]) == (130, False)
+    assert ran.point["requests"] == {"planned": 100, "sent": 14, "ok": 10, "failed": 0, "cancelled": 4, "unsent": 86}
+    assert json.loads((cli.folder / "r/result.json").read_text()) == ran.result
+
+
+def test_after_a_kill_no_worker_lives_on_and_report_rebuilds_the_summary(cli):
+    with stuck_run(cli, "--workers", 2) as process:
+        workers = workers_of(process)
+        process.kill()
+        cli.wait(process)
+        wait_until(lambda: not any(map(alive, workers)))
+    with (cli.folder / "r/records.jsonl").open("a") as records:
+        records.write('{"index": 10, "sta')
+    ran = cli("report", "r", "--json")
+    assert (len(workers), ran.status, ran.result["complete"], ran.point["requests"]["ok"]) == (2, 0, False, 10)
+    assert accounted(ran.point["requests"]) and "rebuilt" in ran.warnings and ran.result["target"]["model"] == "m"
+
+
+def test_a_rebuilt_summary_is_the_same_summary(cli):
+    with Mock(lambda _: tokens(gap=0.002)) as mock:
+        ran = cli("run", mock.url, *QUICK, "--concurrency", 2, "--requests", 20, "--slo", "ttft<1m")
+    (cli.folder / "r/result.json").unlink()
+    again = cli("report", "r", "--json")
+    assert again.point == ran.point and again.result["complete"]
+
+
+def test_a_killed_worker_is_reported_with_every_request_accounted_for(cli):
+    with stuck_run(cli, "--workers", 2) as process:
+        time.sleep(0.3)  # until each worker has reported what it sent
+        os.kill(workers_of(process)[0], signal.SIGKILL)
+        ran = cli.wait(process)
+    assert (ran.status, ran.result["complete"], ran.point["requests"]["ok"]) == (1, False, 10)
+    assert accounted(ran.point["requests"]) and ran.point["requests"]["cancelled"] == 4
+    assert "signal 9" in ran.warnings["worker_lost"]
+
+
+def test_a_full_disk_stops_the_load_and_keeps_the_summary(cli):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    with Mock() as mock:
+        ran = cli("run", mock.url, *QUICK, "--concurrency", 2, "--requests", 10**6, preexec_fn=limit_file_size)
+    assert (ran.status, ran.result["complete"]) == (1, False) and "disk_full" in ran.warnings
+    assert accounted(ran.point["requests"]) and ran.point["requests"]["ok"] > 100
+    assert cli("report", "r", "--json").point["requests"] == ran.point["requests"]
+    assert all(json.loads(line) for line in (cli.folder / "r/records.jsonl").read_text().splitlines())
+
+
+def test_a_server_restart_costs_only_the_requests_that_met_it(cli):
+    with Mock(ten_then_silence) as first:
+        process = cli.start("run", first.url, *QUICK, "--requests", 400)
+        first.wait_for_posts(11)
+    records = cli.folder / "r/records.jsonl"
+    wait_until(lambda: '"connect"' in records.read_text())
+    with Mock(port=first.server_address[1]) as second:
+        ran = cli.wait(process)
+    counts = ran.point["requests"]
+    assert (ran.status, counts["ok"], counts["unsent"]) == (0, 10 + len(second.posts), 0) and second.posts
+    assert accounted(counts) and ran.point["errors"]["connect"] >= 1
+
+
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_a_starved_client_says_so(cli, portable):
+    with Mock(lambda _: stream(0.05, *[delta(content="a"), 0.01] * 30, ending(30))) as mock:
+        flags = ("--concurrency", 4, "--requests", 16, "--slo", "ttft.p50<1m")
+        process = cli.start(
+            "run", mock.url, *QUICK, *flags, env={"INFERMETER_PORTABLE": portable}, start_new_session=True
+        )
+        mock.wait_for_posts(1)
+        while len(mock.posts) < 16:
+            os.killpg(process.pid, signal.SIGSTOP)
+            time.sleep(0.15)
+            os.killpg(process.pid, signal.SIGCONT)
+            time.sleep(0.03)
+        ran = cli.wait(process)
+    assert (ran.status, ran.point["valid"], ran.point["slo"]["met"]) == (4, False, None)
+    assert "client_read_late" in ran.warnings
+
+
+@pytest.mark.parametrize(
+    ("load", "most"),
+    [
+        (("--concurrency", 5), 5),
+        (("--burst", 5), 5),
+        (("--rate", 500, "--max-in-flight", 3), 3),
+        (("--rate", 100), None),
+    ],
+)
+def test_workers_send_the_same_requests_under_one_limit(cli, load, most):
+    sent = []
+    for workers in (1, 3):
+        with Mock(lambda _: tokens(first=0.1)) as mock:
+            ran = cli("run", mock.url, *QUICK[:6], *load, "--requests", 15, "--seed", 5, "--workers", workers)
+        assert (ran.point["client"]["workers"], ran.point["requests"]["ok"]) == (workers, 15)
+        assert most is None or mock.peak_in_flight <= ran.point["metrics"]["peak_concurrency"] == most
+        sent.append(sorted(post.body for post in mock.posts))
+    assert sent[0] == sent[1]
+
+
+@pytest.mark.parametrize("step_s", [3600, -3600, 0.5, -0.005])
+def test_a_step_of_the_wall_clock_bends_no_stamp(monkeypatch, step_s):
+    kernel = clock.KernelClock()
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as sock:
+        kernel.enable(sock)
+        peer = server.accept()[0]
+
+        def stamped():
+            before = time.perf_counter_ns()
+            peer.send(b"x")
+            after = time.perf_counter_ns()
+            kernel.polled(before, after)
+            at = kernel.receive(sock)[1]
+            return before, at, after
+
+        wait_until(lambda: stamped() and kernel.stamped)
+        monkeypatch.setattr(clock, "time_ns", lambda: time.time_ns() + int(step_s * 1e9))
+        before, at, after = stamped()  # this packet bears the time from before the step
+        peer.close()
+    assert before - 50_000 <= at <= after + 4_000_000 and kernel.steps == 1

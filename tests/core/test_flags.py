@@ -1,0 +1,196 @@
+"""Flags, rules and --config files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infermeter._cli.config import schema, with_config
+from infermeter._cli.invoke import command_app, invoke
+from infermeter._cli.main import COMMANDS
+from infermeter._model.errors import InputError
+from infermeter._model.slo import parse_rule
+from infermeter._model.target import parse_target
+from infermeter._model.units import parse_levels, parse_seconds
+from tests.mock import Mock
+
+
+@pytest.mark.parametrize(
+    ("url", "api", "full"),
+    [
+        ("localhost:8000", "chat", "http://localhost:8000/v1/chat/completions"),
+        ("http://h/v1/", "chat", "http://h/v1/chat/completions"),
+        ("HTTPS://h/llm/v1/completions", "completions", "https://h/llm/v1/completions"),
+        ("[::1]:81/team", "chat", "http://[::1]:81/team/v1/chat/completions"),
+        ("https://h/v1beta/openai", "chat", "https://h/v1beta/openai/chat/completions"),
+        ("https://h/deployments/x/chat/completions?api-version=1", "chat", None),
+    ],
+)
+def test_every_spelling_of_a_url(url, api, full):
+    target = parse_target(url, {})
+    assert (target.api, target.endpoints[0].url(target.endpoints[0].path)) == (api, full or url)
+
+
+def test_proxy_variables_are_obeyed_except_for_loopback_and_on_request(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://proxy.invalid:3128")
+    monkeypatch.setenv("no_proxy", "near.invalid")
+    cases = [("far.invalid", {}), ("near.invalid", {}), ("localhost:1", {}), ("far.invalid", {"proxy": "none"})]
+    proxies = [parse_target(*case).endpoints[0].proxy for case in cases]
+    assert proxies == ["http://proxy.invalid:3128", None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("text", "levels"),
+    [
+        ("8", [8]),
+        ("1, 2,4", [1, 2, 4]),
+        ("1:4:1", [1, 2, 3, 4]),
+        ("1:64:x4", [1, 4, 16, 64]),
+        ("0.1:0.3:0.1", [0.1, 0.2, 0.3]),
+    ],
+)
+def test_levels(text, levels):
+    assert parse_levels(text, "--rate", whole=False) == levels
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "bound"),
+    [
+        ("ttft.p95<500ms", "ttft_ms.p95", 500),
+        ("E2E.median <= 1.5 s", "e2e_ms.p50", 1500),
+        ("itl_ms.p99.9<50ms", "itl_ms.p99.9", 50),
+        ("errors<1%", "errors", 0.01),
+        ("audio_underrun<100ms", "audio_underrun_s", 0.1),
+        ("output_tps>100", "output_tps", 100),
+    ],
+)
+def test_rules(text, key, bound):
+    assert (parse_rule(text).key, parse_rule(text).bound) == (key, pytest.approx(bound))
+
+
+@given(
+    st.lists(
+        st.sampled_from([*"019.,:x-<>%eé ", "ms", "h", "ttft", "errors", "p95", "inf", "nan", "1e999"]), max_size=8
+    )
+)
+def test_any_text_is_parsed_or_refused(parts):
+    for parse in (parse_rule, lambda text: parse_levels(text, "-"), lambda text: parse_seconds(text, "-")):
+        try:
+            assert parse("".join(parts))
+        except InputError as error:
+            assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--concurrency 0", "--concurrency takes a whole number above 0"),
+        ("--concurrency 1.5", "whole number"),
+        ("--rate nan", "--rate takes a number"),
+        ("--concurrency 8:1:1", "runs backward"),
+        ("--concurrency 2 --rate 3", "different load shapes"),
+        ("--clients 2", "--client-rate"),
+        ("--max-in-flight 2", "Use it with --rate"),
+        ("--rate 1 --arrival poison", "Did you mean 'poisson'"),
+        ("--requests 5 --duration 3s", "Give one"),
+        ("--duration 3sec", "Did you mean 's'"),
+        ("--slo tftt.p95<1s", "Did you mean 'ttft'"),
+        ("--slo ttft.p95<500", "needs a unit"),
+        ("--slo ttft.p95<500mss", "Did you mean 'ms'"),
+        ("--extra-body [1]", "JSON object"),
+        ("--header nocolon", "Name: value"),
+        ("--header A:b\rX:y", "line break"),
+        ("--api caht", "Did you mean 'chat'"),
+        ("--ca-file missing.pem", "missing.pem"),
+        ("--workers 0", "--workers"),
+        ("--concurency 2", "--concurrency"),
+        ("--apikey=sk-1234567890", "--api-key"),
+    ],
+)
+def test_bad_input_is_refused_before_any_contact(flags, words, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with Mock() as mock:
+        status = invoke("run", [mock.url, *flags.split(" ")])
+    said = capsys.readouterr().err
+    assert (status, mock.connections) == (2, 0) and words in said and "sk-123" not in said
+    assert not list(tmp_path.glob("results/*"))
+
+
+CONFIG = """\
+URL: localhost:1
+rate: [1, 2]
+arrival: constant
+output-tokens: 1:4:1
+slo: [ttft<1s, errors<1%]
+header: {X-Team: a}
+extra_body: {temperature: 0}
+no_stream: true
+insecure: false
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(CONFIG)
+    return path
+
+
+def test_a_config_file_stands_for_flags(config):
+    assert with_config(command_app("run"), ["--config", str(config)]) == [
+        "localhost:1",
+        "--rate=1,2",
+        "--arrival=constant",
+        "--output-tokens=1:4:1",
+        "--slo=ttft<1s",
+        "--slo=errors<1%",
+        "--header=X-Team: a",
+        '--extra-body={"temperature": 0}',
+        "--no-stream",
+    ]
+
+
+def test_flags_override_the_file_and_a_load_shape_replaces_its_shape(config):
+    words = with_config(command_app("run"), ["other:2", "--slo", "e2e<1s", f"--config={config}", "--burst", "3"])
+    assert [word for word in words if word.startswith(("--rate", "--arrival", "--slo=", "localhost"))] == []
+
+
+def test_an_unknown_key_names_the_nearest(config):
+    config.write_text("concurency: 2")
+    with pytest.raises(InputError, match=r"run\.yaml.*Did you mean 'concurrency'"):
+        with_config(command_app("run"), ["--config", str(config)])
+
+
+def test_the_published_schema_is_current_and_fits_a_file():
+    published = json.loads((Path(__file__).parents[2] / "docs/run.schema.json").read_text())
+    assert published["properties"] == schema(command_app("run"))["properties"], "run: infermeter schema run"
+    jsonschema.validate(yaml.safe_load(CONFIG.replace("URL", "url")), published)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"requests": "many"}, published)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    assert invoke(command, ["--help"]) == 0 and f"infermeter {command}" in capsys.readouterr().out
+
+
+def test_bash_completes_commands_and_flags(cli):
+    script = cli("completion", "bash").stdout
+    ask = 'COMP_WORDS=({}); COMP_CWORD=$((${{#COMP_WORDS[@]}}-1)); $(complete -p infermeter | sed "s/.*-F //; s/ .*//"); echo $COMPREPLY\n'
+    lines = script + ask.format("infermeter capa") + ask.format("infermeter run --concu")
+    assert subprocess.run(["bash"], input=lines, capture_output=True, text=True).stdout.split() == [
+        "capacity",
+        "--concurrency",
+    ]
+
+
+def test_help_imports_no_dependency():
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import infermeter.__main__"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "infermeter._cli.main" in loaded and not {"numpy", "rich", "cyclopts", "msgspec", "httpx"} & set(loaded)

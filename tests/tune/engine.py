@@ -1,0 +1,28 @@
+"""An engine that misbehaves as told, and leaves a daemon behind. Usage: engine.py PORT FATE FOLDER"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.mock import Mock, obliging, whole
+
+port, fate, folder = sys.argv[1:]
+daemon = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!"], text=True)
+with Path(folder, "launches").open("a") as launches:
+    print(fate, os.getpid(), daemon.strip(), file=launches)
+print("my key is", os.environ["MY_API_KEY"], flush=True)
+if fate in ("oom", "typo"):
+    sys.exit("CUDA out of memory" if fate == "oom" else "error: unrecognized arguments")
+
+
+def reply(request):
+    if request.number >= 2 and fate == "dies":
+        os._exit(7)
+    stuck = fate == "stalls" or (fate == "held" and Path(folder, "hold").exists())
+    return [600.0] if request.number >= 2 and stuck else obliging(request)
+
+
+with Mock(reply, {"/health": whole({}, 503 if fate == "never_ready" else 200)}, port=int(port)):
+    time.sleep(600)

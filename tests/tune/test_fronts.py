@@ -1,0 +1,111 @@
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infermeter._metrics.pareto import front, mark_fronts
+from infermeter._model.load import Extent, Load
+from infermeter._model.profile import Profile, parse_profile
+from infermeter._model.result import Counts, Point, SloVerdict
+from infermeter._model.spec import Spec
+from infermeter._model.study import Study
+from infermeter._model.workload import parse_workloads
+from infermeter._simulator.simulate import simulate
+from infermeter._studies.tune.search import search
+from infermeter._studies.tune.study_file import read_study
+from infermeter._studies.tune.verdict import conclude
+
+
+def point(latency, throughput, met=None, **fields):
+    metrics = {"e2e_ms": {"p50": latency}, "output_tps": throughput}
+    slo = None if met is None else SloVerdict(met=met)
+    return Point(load=Load(shape="concurrency", level=8), metrics=metrics, slo=slo, **fields)
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6))))
+def test_the_front_is_what_nothing_dominates(pairs):
+    assert front(pairs) == {a for a in pairs if not any(b != a and b[0] <= a[0] and b[1] >= a[1] for b in pairs)}
+
+
+def test_each_cohort_has_its_own_front_of_sound_points():
+    points = [
+        point(10, 100),
+        point(20, 90),
+        point(900, 1, cohort="long"),
+        point(1, 999, valid=False),
+        point(1, 999, requests=Counts(ok=5, failed=5)),
+    ]
+    assert [marked.pareto for marked in mark_fronts(points, Study())] == [True, False, True, False, False]
+
+
+def test_throughput_is_per_gpu_where_settings_differ_in_them():
+    points = [point(10, 100, config={"gpus": 1}), point(10, 150, config={"gpus": 2})]
+    assert [marked.pareto for marked in mark_fronts(points, Study(per_gpu=True))] == [True, False]
+
+
+def test_the_recommendation_meets_the_slo_and_names_its_ties():
+    points = [point(10, 100, True), point(20, 200, True), point(20.1, 199, True), point(90, 300, False)]
+    study, _ = conclude(mark_fronts(points, Study()), Study(), lambda _: "serve")
+    assert ([(found.point, found.ties) for found in study.recommended], study.ties) == ([(1, [2])], [2])
+    study, findings = conclude(mark_fronts(points[3:], Study()), Study(), lambda _: "serve")
+    assert (study.recommended, findings[0].code) == ([], "no_setting")
+
+
+STUDY = """
+engines: [simulated]
+space:
+  serving_capacity: [1, 2, 4, 6, 8, 12, 16, 24, 32]
+  batched_tokens: [64, 128, 256, 512, 1024, 4096]
+  memory_fraction: [0.505, 0.51, 0.52, 0.9]
+"""
+
+
+@cache
+def score(serving_capacity, batched_tokens, memory_fraction):
+    flags = {"max_seqs": serving_capacity, "batched_tokens": batched_tokens, "memory_fraction": memory_fraction}
+    (workload,) = parse_workloads({"input_tokens": "100..900", "output_tokens": "16..80"})
+    spec = Spec(load=Load(shape="concurrency", level=32), workload=workload, extent=Extent(requests=48))
+    found = simulate(spec, parse_profile(flags, Profile()))
+    return found.figure("tpot_ms.p50"), found.figure("output_tps")
+
+
+def hypervolume(pairs, worst):
+    volume, below = 0.0, worst[1]
+    for latency, throughput in sorted(front(pairs)):
+        volume, below = volume + (worst[0] - latency) * (throughput - below), throughput
+    return volume
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_quarter_of_the_trials_finds_the_grids_hypervolume(tmp_path, seed):
+    (tmp_path / "study.yaml").write_text(STUDY)
+    candidates = read_study(tmp_path / "study.yaml").candidates
+    grid = [score(**candidate.setting) for candidate in candidates]
+    tried = []
+
+    def evaluate(candidate):
+        tried.append(tuple(candidate.setting.values()))
+        return [score(**candidate.setting)]
+
+    search(candidates, 1, len(grid) // 4, seed, evaluate)
+    worst = max(latency for latency, _ in grid), min(throughput for _, throughput in grid)
+    share = hypervolume([score(*setting) for setting in tried], worst) / hypervolume(grid, worst)
+    print(f"{share:.2%} of the hypervolume")
+    assert (len(grid), len(tried), len(set(tried))) == (216, 54, 54) and share >= 0.95
+
+
+def test_a_search_takes_the_same_course_again_past_failures_and_engines(tmp_path):
+    (tmp_path / "study.yaml").write_text(
+        "model: m\nengines: [vllm, sglang]\nspace: {serving_capacity: '1:8', --q: [a, b]}"
+    )
+    candidates, courses = read_study(tmp_path / "study.yaml").candidates, ([], [])
+    for course in courses:
+
+        def evaluate(candidate, course=course):
+            course.append(candidate)
+            size = candidate.setting["serving_capacity"]
+            return [(size, size) if size < 6 else None] * 2
+
+        search(candidates, 2, 30, 1, evaluate)
+    assert courses[0] == courses[1] and len({repr(candidate) for candidate in courses[0]}) == 30

@@ -1,0 +1,69 @@
+import json
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.mock import wait_until
+
+ROOT = Path(__file__).parents[2]
+KEY = "sk-dummy-7f3a9c1e5b"
+
+
+def write_study(folder, fates, idle="1m", **more):
+    engine = {
+        "command": [sys.executable, "-m", "tests.tune.engine", "{port}", "{fate}", str(folder)],
+        "env": {"PYTHONPATH": str(ROOT), "MY_API_KEY": KEY},
+    }
+    run = {"requests": 4, "warmup": 0, "no_probe": True, "output_tokens": 2, "idle_timeout": idle}
+    (folder / "study.yaml").write_text(json.dumps({"engines": [engine], "space": {"fate": fates}, "run": run, **more}))
+
+
+def launches(folder):
+    return [line.split() for line in (folder / "launches").read_text().splitlines()]
+
+
+def survivors(folder):
+    return [pid for _, *pids in launches(folder) for pid in pids if psutil.pid_exists(int(pid))]
+
+
+def test_failed_trials_keep_their_cause_and_log_and_the_study_goes_on(cli):
+    write_study(cli.folder, ["typo", "oom", "stalls", "dies", "fine"], idle="1s")
+    ran = cli("tune", "study.yaml", "--out", "r", "--json")
+    failed = {trial["config"]["fate"]: trial for trial in ran.result["study"]["failed"]}
+    causes = {"typo": "did_not_start", "oom": "out_of_memory", "stalls": "hung", "dies": "died"}
+    assert {fate: trial["cause"] for fate, trial in failed.items()} == causes
+    assert "unrecognized arguments" in (cli.folder / "r" / failed["typo"]["log"]).read_text()
+    assert [point["config"]["fate"] for point in ran.result["points"] if point["complete"] and not point["errors"]] == [
+        "fine"
+    ]
+    assert (ran.status, survivors(cli.folder)) == (0, [])
+    assert KEY not in ran.stdout + ran.stderr + "".join(path.read_text() for path in (cli.folder / "r").rglob("*.*"))
+
+
+def test_a_study_whose_server_never_gets_healthy_could_not_measure(cli):
+    write_study(cli.folder, ["never_ready"], startup_timeout="3s")
+    ran = cli("tune", "study.yaml", "--json")
+    assert (ran.status, ran.result["study"]["failed"][0]["cause"], survivors(cli.folder)) == (1, "hung", [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_study_leaves_no_server_and_resumes(cli, number):
+    write_study(cli.folder, ["oom", "fine", "held"])
+    (cli.folder / "hold").touch()
+    process = cli.start("tune", "study.yaml", "--out", "r")
+    records = cli.folder / "r/records.jsonl"
+    wait_until(lambda: records.exists() and records.read_text().count("\n") == 6)
+    process.send_signal(number)
+    assert cli.wait(process).status == (130 if number == signal.SIGINT else -9)
+    wait_until(lambda: not survivors(cli.folder))
+    (cli.folder / "hold").unlink()
+    ran = cli("tune", "study.yaml", "--out", "r", "--resume", "--json")
+    assert [fate for fate, *_ in launches(cli.folder)] == ["oom", "fine", "held", "held"]
+    assert [(point["config"]["fate"], point["requests"]["ok"]) for point in ran.result["points"]] == [
+        ("fine", 4),
+        ("held", 4),
+    ]
+    assert (ran.result["complete"], len(ran.result["study"]["failed"])) == (True, 1)
