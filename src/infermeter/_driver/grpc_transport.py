@@ -189,9 +189,13 @@ class GrpcTransport:
         entered_ns, self._watched_ns = perf_counter_ns(), self._left_ns
         if self._trips:
             self._longest_blind_ns = max(self._longest_blind_ns, entered_ns - self._left_ns)
-        timer = self._loop.call_later(timeout_s, self._loop.stop)
-        self._loop.run_forever()
-        timer.cancel()
+        if timeout_s:
+            timer = self._loop.call_later(timeout_s, self._loop.stop)
+            self._loop.run_forever()
+            timer.cancel()
+        else:
+            self._loop.stop()  # so that it takes one turn
+            self._loop.run_forever()
         self._left_ns = min(perf_counter_ns(), entered_ns + int(timeout_s * 1e9))
 
     async def _fly(self, trip: _Trip) -> None:
