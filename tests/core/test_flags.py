@@ -182,7 +182,8 @@ def test_every_command_has_help(command, capsys):
 
 def test_bash_completes_commands_and_flags(cli):
     script = cli("completion", "bash").stdout
-    ask = 'COMP_WORDS=({}); COMP_CWORD=$((${{#COMP_WORDS[@]}}-1)); $(complete -p infermeter | sed "s/.*-F //; s/ .*//"); echo $COMPREPLY\n'
+    function = '$(complete -p infermeter | sed "s/.*-F //; s/ .*//")'
+    ask = "COMP_WORDS=({}); COMP_CWORD=$((${{#COMP_WORDS[@]}}-1)); " + function + "; echo $COMPREPLY\n"
     lines = script + ask.format("infermeter capa") + ask.format("infermeter run --concu")
     assert subprocess.run(["bash"], input=lines, capture_output=True, text=True).stdout.split() == [
         "capacity",

@@ -1,22 +1,18 @@
-from typing import Annotated
-
 from infermeter._cli import groups
 from infermeter._cli.output import OutputGroup, listening, present
-from infermeter._cli.run import BudgetGroup
-from infermeter._model.capacity import SearchFlags
 
 
 def main(
     url: groups.Url,
     /,
     *,
-    search: Annotated[SearchFlags | None, groups.group("Search")] = None,
+    search: groups.SearchGroup = None,
     judging: groups.JudgingGroup = None,
     extent: groups.ExtentGroup = None,
     workload: groups.WorkloadGroup = None,
     target: groups.TargetGroup = None,
     telemetry: groups.TelemetryGroup = None,
-    budget: BudgetGroup = None,
+    budget: groups.BudgetGroup = None,
     client: groups.ClientGroup = None,
     output: OutputGroup = None,
 ) -> int:

@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from infermeter._model.capacity import SearchFlags
 from infermeter._model.flags import ClientFlags
 from infermeter._model.load import ExtentFlags, LoadFlags
 from infermeter._model.slo import JudgingFlags
+from infermeter._model.sweep import BudgetFlags, SweepFlags
 from infermeter._model.target import TargetFlags
 from infermeter._model.telemetry import TelemetryFlags
 from infermeter._model.workload import WorkloadFlags
@@ -18,12 +20,15 @@ def group(name: str) -> Parameter:
 
 
 Url = Annotated[str, Parameter(help="The server, with or without scheme, /v1 or the full route.")]
+SearchGroup = Annotated[SearchFlags | None, group("Search")]
 LoadGroup = Annotated[LoadFlags | None, group("Load (one shape)")]
 ExtentGroup = Annotated[ExtentFlags | None, group("Extent")]
+SweepGroup = Annotated[SweepFlags | None, group("Sweep")]
 WorkloadGroup = Annotated[WorkloadFlags | None, group("Workload")]
 JudgingGroup = Annotated[JudgingFlags | None, group("Judging")]
 TargetGroup = Annotated[TargetFlags | None, group("Target")]
 TelemetryGroup = Annotated[TelemetryFlags | None, group("Telemetry")]
+BudgetGroup = Annotated[BudgetFlags | None, group("Budget")]
 ClientGroup = Annotated[ClientFlags | None, group("Client")]
 
 

@@ -5,9 +5,6 @@ from cyclopts import Parameter
 
 from infermeter._cli import groups
 from infermeter._cli.output import DONE, OutputGroup, listening, present
-from infermeter._model.sweep import BudgetFlags, SweepFlags
-
-BudgetGroup = Annotated[BudgetFlags | None, groups.group("Budget")]
 
 
 def main(
@@ -16,12 +13,12 @@ def main(
     *,
     load: groups.LoadGroup = None,
     extent: groups.ExtentGroup = None,
-    sweep: Annotated[SweepFlags | None, groups.group("Sweep")] = None,
+    sweep: groups.SweepGroup = None,
     workload: groups.WorkloadGroup = None,
     judging: groups.JudgingGroup = None,
     target: groups.TargetGroup = None,
     telemetry: groups.TelemetryGroup = None,
-    budget: BudgetGroup = None,
+    budget: groups.BudgetGroup = None,
     client: groups.ClientGroup = None,
     output: OutputGroup = None,
     dry_run: Annotated[bool, Parameter(help="Show what would be sent, and send nothing.")] = False,

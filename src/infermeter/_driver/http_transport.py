@@ -151,11 +151,13 @@ class HttpTransport:
         before_ns = perf_counter_ns()
         news = self._poller.poll(timeout_s)
         now_ns = perf_counter_ns()
-        watched_ns = self._polled_ns + min(now_ns - before_ns, int(timeout_s * 1e9) + _TIMER_SLACK_NS)
+        # Time past the timeout was not spent watching: the process was paused, before or after the kernel looked.
+        waited_ns = min(now_ns - before_ns, int(timeout_s * 1e9) + _TIMER_SLACK_NS)
+        watched_ns = self._polled_ns + waited_ns
         if self._busy and now_ns - watched_ns > self._longest_blind_ns:
             self._longest_blind_ns = now_ns - watched_ns
         self._clock.polled(watched_ns, now_ns)
-        self._polled_ns = now_ns
+        self._polled_ns = before_ns + waited_ns
         return news
 
     def _choose_nap(self, seconds: float, streaming: int) -> None:

@@ -37,7 +37,7 @@ class Oddities:
             self.counts["input_asked"] += record.asked_input_tokens
             self.counts["input_counted"] += tokens
         unasked = (record.cached_tokens or 0) - record.shared_tokens
-        if unasked > max(_TEMPLATE_TOKENS, 0.1 * tokens) or unasked > 0.9 * tokens:
+        if not record.turn and (unasked > max(_TEMPLATE_TOKENS, 0.1 * tokens) or unasked > 0.9 * tokens):
             self.counts["cached_unasked"] += unasked
 
     def _add_output(self, record: Record, tokens: int) -> None:

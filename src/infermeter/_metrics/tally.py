@@ -185,4 +185,6 @@ class Tally:
 def _ends_late(record: Record) -> bool:
     """Whether the last late read is the one that brought the last output."""
     chunk = record.late_reads[-1][0]
+    if record.audio and not record.chunk_us:
+        return chunk > 0 or record.audio.first_us == record.audio.last_us
     return chunk >= len(record.chunk_us) - 1 or record.chunk_us[chunk] == record.chunk_us[-1]

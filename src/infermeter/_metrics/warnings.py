@@ -103,7 +103,9 @@ def _count_warnings(tally: Tally) -> Iterator[Note]:
             f"{sum(guessed.values())} replies had no usage, so their output tokens are estimated from their "
             f"{' and '.join(guessed)}. Every per-token figure is then an estimate: turn usage on in the server.",
         )
-    if odd["input_asked"] and abs((ratio := odd["input_counted"] / odd["input_asked"]) - 1) > _NOTABLE_SHARE:
+    asked = tally.spec.workload
+    sized = not any(part.dataset or part.images or part.audio for part in (asked, *asked.cohorts))
+    if sized and odd["input_asked"] and abs((ratio := odd["input_counted"] / odd["input_asked"]) - 1) > _NOTABLE_SHARE:
         yield Note(
             "input_length_differs",
             f"The server counted {ratio:.0%} of the input tokens asked for; the figures use its count. "
