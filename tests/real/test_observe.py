@@ -101,6 +101,9 @@ def test_the_restart_the_gap_and_the_missing_metric_are_told(observed):
     assert [each["missing_s"] for each in metrics] == [0, 285, 0, 0, 0]
     assert (metrics[2]["spec_acceptance_rate"], metrics[2]["itl_ms"]) == (None, None)
     assert named(observed.result["pools"])["big"]["spec_acceptance_rate"] == pytest.approx(0.5)
+    for group in observed.result["replicas"][1], observed.result["pools"][0]:  # the gap is no dip in traffic
+        rates = [rate for at, rate in group["series"]["request_rps"] if at >= 300]
+        assert min(rates) > 0.8 * np.median(rates)
     warnings = observed.warnings
     assert set(warnings) == {"restarts", "scrape_gaps", "missing_metrics", "health_probes", "incomparable_pools"}
     assert FLEET[0].name in warnings["restarts"]

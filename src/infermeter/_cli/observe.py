@@ -3,7 +3,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from infermeter._cli import groups
-from infermeter._cli.output import OutputGroup, listening, present
+from infermeter._cli.output import OutputFlags, listening, present
 from infermeter._model.observe import AccessFlags, FleetFlags, ScrapeFlags, WindowFlags
 
 
@@ -13,7 +13,7 @@ def main(
     fleet: Annotated[FleetFlags | None, groups.group("Fleet")] = None,
     scrape: Annotated[ScrapeFlags | None, groups.group("Without Prometheus")] = None,
     access: Annotated[AccessFlags | None, groups.group("Access")] = None,
-    output: OutputGroup = None,
+    output: Annotated[OutputFlags | None, groups.group("Output")] = None,
 ) -> int:
     """Summarise production from its telemetry, sending no load."""
     from infermeter._studies.observe import observe

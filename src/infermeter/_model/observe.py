@@ -1,5 +1,6 @@
 """What to observe: the flags of `observe`, and what they come to."""
 
+import math
 import os
 import re
 from datetime import UTC, datetime, tzinfo
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 from infermeter._model import secrets
 from infermeter._model.errors import InputError, unknown
-from infermeter._model.target import basic_auth, parse_headers, read_ca_file
+from infermeter._model.target import parse_headers, read_ca_file
 from infermeter._model.units import parse_count, parse_seconds
 
 MAX_STEPS = 11_000  # Prometheus refuses more points per series
@@ -107,13 +108,6 @@ class Access(Struct, frozen=True, kw_only=True):
     timeout_s: float
     max_in_flight: int = 4
 
-    def headers_for(self, url: str) -> dict[str, str]:
-        """A login in the URL wins over a token."""
-        if not (login := basic_auth(url)):
-            return self.headers
-        others = {name: value for name, value in self.headers.items() if name.lower() != "authorization"}
-        return others | {"Authorization": login}
-
 
 def parse_access(flags: AccessFlags, *, scraping: bool) -> Access:
     token = flags.get("token", "" if scraping else os.environ.get("PROMETHEUS_TOKEN", "")).strip()
@@ -141,7 +135,7 @@ def parse_window(flags: WindowFlags, now: float) -> Window:
     first = _parse_time(flags["start"], "--start", zone, now) if "start" in flags else None
     last = _parse_time(flags["end"], "--end", zone, now) if "end" in flags else None
     length_s = parse_seconds(flags.get("last", "1h"), "--last")
-    end = last.timestamp() if last else first.timestamp() + length_s if first and "last" in flags else round(now, 3)
+    end = last.timestamp() if last else first.timestamp() + length_s if first and "last" in flags else math.ceil(now)
     start = first.timestamp() if first else end - length_s
     if max(start, end) > now + _CLOCK_SKEW_S:
         raise InputError(

@@ -25,7 +25,7 @@ def figure(group: Group, key: str) -> float | None:
 def pool_summary(pool: Group) -> Note:
     facts = []
     if (requests := figure(pool, "requests")) is not None:
-        facts.append(f"about {requests:,.0f} requests")
+        facts.append(f"about {requests:,.0f} requests" if requests else "no requests")
     if (output_tps := figure(pool, "output_tps")) is not None:
         facts.append(f"{_number(output_tps)} output tokens/s")
     key = "ttft_ms" if figure(pool, "ttft_ms.p95") is not None else "e2e_ms"

@@ -95,7 +95,7 @@ class Fleet:
         return {value for replica in self.replicas for value in replica.labels.get(label, ())}
 
     def _key(self, labels: Labels) -> tuple[str, ...]:
-        return tuple(labels.get(name, "") for name in self.labels)
+        return labels.get(self.selection.replica_label, ""), labels.get(self.selection.pool_label, "")
 
     def _engine_series(self, matchers: Sequence[Matcher]) -> str:
         names = Matcher("__name__", "=~", f"{ENGINE_PREFIXES}.*"), Matcher("__name__", "!~", ".*_(bucket|created)")

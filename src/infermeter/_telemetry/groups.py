@@ -191,14 +191,16 @@ def _parts(members: Members, signal: str) -> dict[str, float]:
 
 
 def _pool_series(members: Members) -> Courses:
-    gathered: dict[str, dict[float, list[float]]] = {}
-    for member in members:
-        for name, points in member.series.items():
-            if name not in QUANTILE_SERIES:
-                course = gathered.setdefault(name, {})
-                for at, value in points.items():
-                    course.setdefault(at, []).append(value)
-    return {name: {at: _across(name, values) for at, values in course.items()} for name, course in gathered.items()}
+    """A moment at which replicas were unseen is left out, unless they are too few to bend the sum."""
+    series: Courses = {}
+    for name in dict.fromkeys(name for member in members for name in member.series if name not in QUANTILE_SERIES):
+        courses = [(min(points), max(points), points) for member in members if (points := member.series.get(name))]
+        series[name] = {}
+        for at in set().union(*(points for _, _, points in courses)):
+            values = [points[at] for _, _, points in courses if at in points]
+            if len(values) >= 0.95 * sum(first <= at <= last for first, last, _ in courses):
+                series[name][at] = _across(name, values)
+    return series
 
 
 def _across(series: str, values: list[float]) -> float:

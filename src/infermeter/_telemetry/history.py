@@ -19,6 +19,7 @@ from infermeter._telemetry.survey import Survey
 
 _MEAN_ONLY = ("gpu_memory_free_gib", "gpu_memory_reserved_gib", "gpu_memory_total_gib", "spec_acceptance_rate")
 _MAX_SUBQUERY_STEPS = 2000
+_MOST_NAMED_REPLICAS = 30  # keeps the URL short
 Take = Callable[[Readings, Row], None]
 
 
@@ -54,6 +55,7 @@ class History:
             causes = " ".join(note.message for note in self._store.warnings())
             raise MeasurementError(f"The replicas were found, but none of their figures. {causes}")
         for readings in self._readings:
+            _drop_rates_across_gaps(readings, window, rate_window_s)
             if CONTAINER_MEMORY not in readings.levels:
                 readings.sources.pop(CONTAINER_MEMORY, None)
         pool_quantiles = self._pool_quantiles(rate_window_s)
@@ -209,7 +211,9 @@ class History:
         if not signals:
             return
         names = Matcher("__name__", "=~", any_of(signals))
-        series = f"last_over_time({selector('', [names, *self._fleet.selection.matchers])}[{self._span}])"
+        series = (
+            f"last_over_time({selector('', [names, *self._fleet.selection.matchers, *self._doubtful()])}[{self._span}])"
+        )
         ask = Ask("bucket layouts", by("count", ("__name__", *self._fleet.labels, "le"), series))
         layouts: dict[str, dict[str, dict[str, float]]] = {readings.name: {} for readings in self._readings}
         for row in self._store.ask([ask])[0] or []:
@@ -220,6 +224,22 @@ class History:
         for readings in self._readings:
             for signal, layout in layouts[readings.name].items():
                 readings.keep_shared_bounds(signal, layout)
+
+    def _doubtful(self) -> list[Matcher]:
+        """Narrows that heavy query to the replicas that restarted or have several engines, while they are few."""
+        label, replicas = self._fleet.selection.replica_label, self._fleet.replicas
+        doubtful = [
+            replica
+            for replica in replicas
+            if replica.readings.resets != 0
+            or any(
+                replica.metrics[source.metric] > 1
+                for signal, source in replica.readings.sources.items()
+                if signal.endswith("_ms.count")
+            )
+        ]
+        values = [value for replica in doubtful or replicas[:1] for value in replica.labels[label]]
+        return [Matcher(label, "=~", any_of(values))] if len(values) <= _MOST_NAMED_REPLICAS else []
 
     def _pool_quantiles(self, rate_window_s: float) -> dict[str, Courses]:
         """Prometheus merges the buckets, so a pool gets these only if its replicas share one metric and one layout."""
@@ -243,6 +263,17 @@ class History:
                 if (pool := row.metric.get(label, next(iter(pools)) if len(pools) == 1 else "")) in fit:
                     found.setdefault(pool, {})[name] = self._course(row, source.scale)
         return found
+
+
+def _drop_rates_across_gaps(readings: Readings, window: Window, rate_window_s: float) -> None:
+    """Prometheus divides what it saw by the whole rate window, so a gap would pass for a dip in traffic."""
+    gaps = [(start, end) for start, end in readings.gaps if start > 0 and end < window.steps * window.step_s]
+    for name in RATE_SERIES.keys() & readings.series.keys():
+        readings.series[name] = {
+            at: rate
+            for at, rate in readings.series[name].items()
+            if not any(start < at < end + rate_window_s for start, end in gaps)
+        }
 
 
 def _read(source: Source, row: Row) -> tuple[str, float] | None:

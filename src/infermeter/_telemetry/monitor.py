@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from infermeter._io.http import http_client
 from infermeter._model.note import Note
 from infermeter._model.secrets import public_url
-from infermeter._model.target import Target, basic_auth, proxy_for
+from infermeter._model.target import Target, proxy_for
 from infermeter._model.telemetry import Page, ServerFacts, TelemetrySpec
 from infermeter._telemetry.catalogue import is_gpu
 from infermeter._telemetry.nvml import NvmlReader
-from infermeter._telemetry.page import FetchError, PageReader, Snapshot
+from infermeter._telemetry.page import FetchError, PageReader, Snapshot, with_login
 from infermeter._telemetry.server_figures import Series, engine_figures, gpu_figures, gpu_refreshes, in_order, thinned
 from infermeter._telemetry.track import Track
 from infermeter._telemetry.watch import Reader, Watch
@@ -124,10 +124,7 @@ class Monitor:
         parts = urlsplit(page.url)
         origin = parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
         own = next((each for each in target.endpoints if (each.scheme, each.host, each.port) == origin), None)
-        headers = dict(target.headers) if own else {}
-        if login := basic_auth(page.url):
-            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
-            headers["Authorization"] = login
+        headers = with_login(target.headers if own else {}, page.url)
         # A proxy that differs from the environment's came from --proxy, which holds for every page.
         by_flag = first.proxy != proxy_for(first.url("/"), None)
         proxy = own.proxy if own else first.proxy if by_flag else proxy_for(page.url, None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from infermeter._model.secrets import scrub
+from infermeter._model.target import basic_auth
 from infermeter._telemetry.catalogue import GPU_IDENTITY, MODEL_LABELS, SOURCES, Source, is_gpu
 
 if TYPE_CHECKING:
@@ -42,6 +43,15 @@ class Snapshot:
     process_start: float | None = None
     models: set[str] = field(default_factory=set)
     gpu_model: str | None = None
+
+
+def with_login(headers: Mapping[str, str], url: str) -> Mapping[str, str]:
+    """A login written in the URL wins over a key."""
+    if not (login := basic_auth(url)):
+        return headers
+    return {name: value for name, value in headers.items() if name.lower() != "authorization"} | {
+        "Authorization": login
+    }
 
 
 def fetch(

@@ -17,7 +17,7 @@ from infermeter._model.observation import Query
 from infermeter._model.observe import Access, Window
 from infermeter._model.secrets import public_url, scrub
 from infermeter._model.target import proxy_for, with_scheme
-from infermeter._telemetry.page import FetchError, fetch
+from infermeter._telemetry.page import FetchError, fetch, with_login
 
 MAX_ANSWER_BYTES = 256 << 20
 GIVE_UP_AFTER = 8  # failures in a row that show a store in trouble; more questions would only add to it
@@ -40,7 +40,7 @@ class Ask(NamedTuple):
     ranged: bool = False
 
 
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     """One series of an answer: with a value or, across the window, with values."""
 
     metric: dict[str, str] = {}
@@ -76,7 +76,7 @@ class Prometheus:
         self._base, self._own_query = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{prefix}", parts.query
         self._shown, self._discreet = public_url(url), discreet
         self._access, self._window = access, window
-        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **access.headers_for(url)}
+        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **with_login(access.headers, url)}
         self._client = http_client(
             timeout_s=access.timeout_s,
             proxy=proxy_for(url, access.proxy),

@@ -19,7 +19,7 @@ from infermeter._telemetry.buckets import merge, quantile
 from infermeter._telemetry.catalogue import engine_of
 from infermeter._telemetry.groups import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, Courses
 from infermeter._telemetry.monitor import changing_processes
-from infermeter._telemetry.page import PageReader
+from infermeter._telemetry.page import PageReader, with_login
 from infermeter._telemetry.readings import Readings, in_natural_order
 from infermeter._telemetry.survey import ONLY_POOL, Survey
 from infermeter._telemetry.track import Track
@@ -80,7 +80,7 @@ def _readers(pages: Sequence[Page], access: Access, stack: ExitStack) -> list[Pa
         for proxy in set(proxies)
     }
     return [
-        PageReader(clients[proxy], page.url, access.headers_for(page.url), access.timeout_s, buckets=True)
+        PageReader(clients[proxy], page.url, with_login(access.headers, page.url), access.timeout_s, buckets=True)
         for page, proxy in zip(pages, proxies, strict=True)
     ]
 

@@ -80,9 +80,10 @@ class Survey:
                 if theirs and theirs not in names.get(ours, []):
                     names.setdefault(ours, []).append(theirs)
         caveats = dict.fromkeys(source.caveat for _, source in sources if source.caveat)
+        precision = "seconds" if self.source == "scrape" else "auto"  # queries can be run again at just this time
         return Observation(
-            start=window.moment(0).isoformat(timespec="seconds"),
-            end=window.moment(window.duration_s).isoformat(timespec="seconds"),
+            start=window.moment(0).isoformat(timespec=precision),
+            end=window.moment(window.duration_s).isoformat(timespec=precision),
             duration_s=round(window.duration_s, 3),
             timezone=str(window.zone),
             source=self.source,
