@@ -144,7 +144,7 @@ class Target(Struct, frozen=True, kw_only=True):
         first = self.endpoints[0]
         urls = [secrets.public_url(endpoint.url(endpoint.path)) for endpoint in self.endpoints]
         return {
-            "url": urls[0],
+            "url": urls[0].replace("http", "grpc", 1) if self.api == "kserve-grpc" else urls[0],
             "also_urls": urls[1:],
             "api": self.api,
             "model": ",".join(self.models) or None,
