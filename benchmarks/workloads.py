@@ -8,6 +8,7 @@ Linux only. The server is a recording mock, or the simulated one. Exit status 1 
 
 import argparse
 import json
+import os
 import random
 import socket
 import socketserver
@@ -93,14 +94,15 @@ def peak_mb(pid):
 
 
 def start_of(trace):
-    """Seconds until the first request arrives, and the memory that it took."""
+    """Seconds until the first request arrives, and the CPU seconds and the memory that it took."""
     launched = time.time()
     with running("--trace", trace, "--requests", 40) as (client, arrivals):
         while not arrivals and client.poll() is None:
             time.sleep(0.02)
         memory = peak_mb(client.pid)
+        ticks = Path(f"/proc/{client.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         client.communicate()
-    return arrivals[0] - launched, memory
+    return arrivals[0] - launched, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), memory
 
 
 def size(folder, rows):
@@ -109,8 +111,8 @@ def size(folder, rows):
         for count in (rows // 10, rows):
             write(folder / name, count)
             figures.append(start_of(folder / name))
-        (tenth, _), (seconds, memory) = figures
-        yield f"{name}, {rows:,} rows: sending after {seconds:.1f} s (target 10)", seconds <= 10
+        (tenth, _, _), (seconds, cpu, memory) = figures
+        yield f"{name}, {rows:,} rows: sending after {seconds:.1f} s (target 10), {cpu:.1f} s of CPU", seconds <= 10
         yield f"{name}: {memory:.0f} MB in all processes (target 500)", memory <= 500
         yield f"{name}: {seconds / tenth:.1f} times as long as a tenth of the rows (target 12)", seconds / tenth <= 12
 

@@ -14,7 +14,7 @@ def download(repository: str, file: str, kind: str, context: str, revision: str 
     try:
         return Path(huggingface_hub.hf_hub_download(repository, file, repo_type=kind, revision=revision))
     except (OSError, ValueError, httpx.HTTPError) as error:
-        reason = secrets.scrub(" ".join(str(error).split()))[:200]
+        reason = secrets.scrub(" ".join(str(error).split())).partition(". ")[0][:200]
         raise InputError(
             f"{context}, and {file} of the Hugging Face {kind} {repository} could not be fetched ({reason}). "
             "Check the name, set HF_TOKEN for a gated one, or give a local file."

@@ -144,9 +144,8 @@ class TraceFile:
         """JSON Lines of plain numbers, four times as fast. Any other row leaves the file to the careful reader."""
         if len(set(self.columns.values())) < len(self.columns):
             return False
-        shape = msgspec.defstruct(
-            "Line", [(role, *_REGULAR[role]) for role in self.columns], rename=self.columns, gc=False
-        )
+        fields: list[Any] = [(role, *_REGULAR[role]) for role in self.columns]
+        shape = msgspec.defstruct("Line", fields, rename=self.columns, gc=False)
         with open_text(self.path) as file:
             try:
                 decode = msgspec.json.Decoder(shape).decode_lines
