@@ -6,6 +6,7 @@ from msgspec import structs
 from infermeter._model.errors import InputError
 from infermeter._model.fitted import UNLIMITED
 from infermeter._model.load import Load
+from infermeter._model.note import Note
 from infermeter._model.observation import Group
 from infermeter._model.profile import Profile
 from infermeter._model.record import Record
@@ -194,6 +195,11 @@ def test_an_observed_pool_is_fitted_by_its_replicas(tmp_path):
 def test_points_that_say_nothing_of_the_server_are_refused(tmp_path, changes, words):
     with pytest.raises(InputError, match=words):
         fitted(tmp_path, [structs.replace(sweep([1])[0], **changes)])
+
+
+def test_points_that_were_only_read_late_are_used_with_a_warning(tmp_path):
+    point = structs.replace(sweep([1])[0], valid=False, warnings=[Note("client_read_late", "")])
+    assert "invalid_points" in notes(fitted(tmp_path, [point]))
 
 
 def test_kinds_are_not_mixed_and_no_other_file_is_overwritten(tmp_path):
