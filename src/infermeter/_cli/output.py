@@ -60,5 +60,7 @@ def exit_status(result: "Result") -> int:
     if result.capacity:
         return DONE if result.capacity.level is not None else GATE_FAILED if False in verdicts else NOT_JUDGED
     if result.study:
-        return DONE if not verdicts or True in verdicts else NOT_JUDGED if None in verdicts else GATE_FAILED
+        unserved = {point.cohort for point in result.points} - {found.cohort for found in result.study.recommended}
+        verdicts = [point.slo.met for point in result.points if point.slo and point.cohort in unserved]
+        return NOT_JUDGED if None in verdicts else GATE_FAILED if False in verdicts else DONE
     return GATE_FAILED if False in verdicts else NOT_JUDGED if None in verdicts else DONE

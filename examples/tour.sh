@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Each job once, against the simulated server. Results go to the current folder. Needs the `plan` extra.
+set -euo pipefail
+port=${PORT:-8123}
+url=localhost:$port
+lengths=(--input-tokens 128 --output-tokens 16)
+
+infermeter serve --port "$port" --max-seqs 4 &
+trap 'kill $!' EXIT
+
+# How fast is it?
+infermeter run "$url" --wait-ready 1m --concurrency 1,4,8 --requests 24 "${lengths[@]}" --out sweep
+
+# How many users fit? Status 4 means that this machine was too busy to judge.
+infermeter capacity "$url" --vary concurrency --max-level 8 --requests 16 "${lengths[@]}" --slo 'ttft.p50<50ms' \
+    --out capacity || [ $? = 4 ]
+
+# How is it doing, seen from outside?
+infermeter observe --scrape "$url/metrics" --duration 2s --out observed
+
+# How many replicas for 100 requests a second?
+infermeter fit sweep --out model.json
+infermeter plan model.json --rate 100 "${lengths[@]}" --slo 'ttft.p95<200ms' --gpu-hour-price 2.5 --out plan
+
+# Something to share.
+infermeter export sweep --format csv --out sweep.csv
+infermeter report sweep --html sweep.html
