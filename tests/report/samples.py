@@ -125,6 +125,7 @@ def kinds(text: str = "tiny") -> dict[str, Result]:
     common: dict[str, Any] = {"target": TARGET | {"model": text}, "command": f"infermeter run --model {text}"}
     run = point(fail_every=17, slo=SLO)
     telemetry = {f"{text}.running": [(0.0, 1.0), (3.0, 8.0)], "gpu_util": [(0.0, 0.1), (3.0, 0.9)]}
+    telemetry["kv_usage"] = [(0.0, 0.0), (3.0, 0.00003)]
     run = replace(
         run,
         error_messages={"http_503": text},

@@ -7,11 +7,13 @@ from infermeter._report.chart import Axis
 
 _LOG_FROM = 15  # the ratio of the highest value to the lowest
 _TICKS = 6
+_LEAST_SHARE = 0.05  # or a cache that is 0.03% full would look full
 
 
 class Scale:
     def __init__(self, axis: Axis, values: Sequence[float]) -> None:
         low, high = axis.extent or (min(values), max(values))
+        high = max(high, _LEAST_SHARE) if axis.unit == "share" else high
         self.log = axis.may_log and low > 0 and high / low > _LOG_FROM
         if self.log:
             ticks = _log_ticks(low, high, values)
