@@ -147,7 +147,7 @@ def test_an_observation_has_a_row_per_pool_and_replica(exported):
 
 def test_records(tmp_path):
     folder, result = ResultFolder(tmp_path), Result(kind="measured", job="run", points=[point()])
-    folder.begin(result)
+    folder.begin()
     folder.save_measurement(Measurement(spec=Spec(load=point().load, workload=WorkloadSpec())))
     good = Record(index=0, status="ok", sent_us=0, end_us=4000, chunk_us=[1000, 3000], output_tokens=2)
     folder.append([good, Record(index=1, status="failed", message="-bad", sent_us=0, end_us=500)])
