@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infermeter._cli.config import schema, with_config
+from infermeter._cli.config import arguments_by_key, schema, with_config
 from infermeter._cli.invoke import command_app, invoke
 from infermeter._cli.main import COMMANDS
 from infermeter._model.errors import InputError
@@ -178,6 +178,9 @@ def test_the_published_schema_is_current_and_fits_a_file():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     assert invoke(command, ["--help"]) == 0 and f"infermeter {command}" in capsys.readouterr().out
+    assert [
+        key for key, argument in arguments_by_key(command_app(command)).items() if not argument.parameter.help
+    ] == []
 
 
 def test_bash_completes_commands_and_flags(cli):

@@ -10,6 +10,7 @@ def main(
     judging: groups.JudgingGroup = None,
     extent: groups.ExtentGroup = None,
     workload: groups.WorkloadGroup = None,
+    tensors: groups.TensorGroup = None,
     target: groups.TargetGroup = None,
     telemetry: groups.TelemetryGroup = None,
     budget: groups.BudgetGroup = None,
@@ -19,7 +20,7 @@ def main(
     """Find the highest load that meets every --slo. The extent flags apply to each level tried."""
     from infermeter._studies.capacity import capacity
 
-    flags = groups.merged(search, judging, extent, workload, target, telemetry, budget, client, output)
+    flags = groups.merged(search, judging, extent, workload, tensors, target, telemetry, budget, client, output)
     with listening() as listener:
         saved = capacity(url, flags, listener)
     return present(*saved, json=flags.get("json", False))

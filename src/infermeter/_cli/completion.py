@@ -5,6 +5,12 @@ from infermeter._cli.main import COMMANDS
 
 
 def main(shell: Literal["bash", "zsh", "fish"], /) -> int:
-    """Print a completion script. For bash, put this into ~/.bashrc: source <(infermeter completion bash)"""
+    """Print a completion script. For bash, put this into ~/.bashrc: source <(infermeter completion bash)
+
+    Parameters
+    ----------
+    shell:
+        bash, zsh or fish.
+    """
     print(root_app(*COMMANDS).generate_completion(shell=shell))
     return 0

@@ -11,6 +11,7 @@ from infermeter._model.slo import JudgingFlags
 from infermeter._model.sweep import BudgetFlags, SweepFlags
 from infermeter._model.target import TargetFlags
 from infermeter._model.telemetry import TelemetryFlags
+from infermeter._model.tensors import TensorFlags
 from infermeter._model.workload import WorkloadFlags
 
 
@@ -25,6 +26,7 @@ LoadGroup = Annotated[LoadFlags | None, group("Load (one shape)")]
 ExtentGroup = Annotated[ExtentFlags | None, group("Extent")]
 SweepGroup = Annotated[SweepFlags | None, group("Sweep")]
 WorkloadGroup = Annotated[WorkloadFlags | None, group("Workload")]
+TensorGroup = Annotated[TensorFlags | None, group("Tensors")]
 JudgingGroup = Annotated[JudgingFlags | None, group("Judging")]
 TargetGroup = Annotated[TargetFlags | None, group("Target")]
 TelemetryGroup = Annotated[TelemetryFlags | None, group("Telemetry")]

@@ -2,10 +2,10 @@
 
 import sys
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from infermeter._cli.groups import group
-from infermeter._model.flags import FolderFlags
 from infermeter._model.progress import Listener
 
 if TYPE_CHECKING:
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 DONE, NOT_MEASURED, GATE_FAILED, NOT_JUDGED, INTERRUPTED = 0, 1, 3, 4, 130
 
 
-class OutputFlags(FolderFlags, total=False):
+class OutputFlags(TypedDict, total=False):
+    out: Path
+    """The result folder. Default: a new one under results/."""
     json: bool
     """Print the result document on stdout, and nothing else there."""
 

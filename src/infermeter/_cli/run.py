@@ -16,6 +16,7 @@ def main(
     sweep: groups.SweepGroup = None,
     workload: groups.WorkloadGroup = None,
     judging: groups.JudgingGroup = None,
+    tensors: groups.TensorGroup = None,
     target: groups.TargetGroup = None,
     telemetry: groups.TelemetryGroup = None,
     budget: groups.BudgetGroup = None,
@@ -28,7 +29,7 @@ def main(
     from infermeter._studies.dry_run import dry_run_text
     from infermeter._studies.run import preview, run
 
-    flags = groups.merged(load, extent, sweep, workload, judging, target, telemetry, budget, client, output)
+    flags = groups.merged(load, extent, sweep, workload, tensors, judging, target, telemetry, budget, client, output)
     if dry_run:
         plan = preview(url, flags)
         sys.stdout.buffer.write(to_json(plan) if flags.get("json") else f"{dry_run_text(plan)}\n".encode())

@@ -104,7 +104,7 @@ def _count_warnings(tally: Tally) -> Iterator[Note]:
             f"{' and '.join(guessed)}. Every per-token figure is then an estimate: turn usage on in the server.",
         )
     asked = tally.spec.workload
-    sized = not any(part.dataset or part.images or part.audio for part in (asked, *asked.cohorts))
+    sized = not any(part.dataset or part.images or part.audio for part in (asked, *(c.workload for c in asked.cohorts)))
     if sized and odd["input_asked"] and abs((ratio := odd["input_counted"] / odd["input_asked"]) - 1) > _NOTABLE_SHARE:
         yield Note(
             "input_length_differs",

@@ -9,6 +9,7 @@ from infermeter._model.slo import JudgingFlags
 from infermeter._model.sweep import BudgetFlags, SweepFlags
 from infermeter._model.target import TargetFlags
 from infermeter._model.telemetry import TelemetryFlags
+from infermeter._model.tensors import TensorFlags
 from infermeter._model.workload import WorkloadFlags
 
 
@@ -23,13 +24,13 @@ class ClientFlags(TypedDict, total=False):
 
 class FolderFlags(TypedDict, total=False):
     out: Path
-    """The result folder. Default: a new one under results/."""
 
 
 class _SendingFlags(
     TargetFlags,
     ExtentFlags,
     WorkloadFlags,
+    TensorFlags,
     JudgingFlags,
     TelemetryFlags,
     BudgetFlags,

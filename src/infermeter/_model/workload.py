@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from itertools import product
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from msgspec import Struct, structs
@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from infermeter._model import secrets
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import parse_length_levels, parse_lengths
-from infermeter._model.tensors import TensorFlags, TensorSpec, parse_tensors
+from infermeter._model.tensors import TensorSpec, parse_tensors
 from infermeter._model.units import MAX_LEVELS, parse_count, parse_levels, parse_number, parse_seconds
 
 DEFAULT_INPUT_TOKENS = 256
@@ -25,7 +25,7 @@ TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _DATASET_FORMATS = ("jsonl", "json", "csv", "text", "parquet")
 _COLUMN_ROLES = {"dataset": ("prompt", "system", "reply", "output"), "trace": ("time", "input", "output", "blocks")}
 _SWEPT = ("api", "input_tokens", "output_tokens", "prefix_tokens", "batch_size", "tensors")
-_NOT_IN_COHORT = ("cohort", "like", "pool", "trace", "time_unit", "block_tokens", *TensorFlags.__annotations__)
+_NOT_IN_COHORT = ("cohort", "like", "pool", "trace", "time_unit", "block_tokens")
 _FILE_OPTIONS = {
     "dataset_format": ("dataset",),
     "no_shuffle": ("dataset",),
@@ -40,7 +40,7 @@ _SET_BY_FILE = {
 }
 
 
-class WorkloadFlags(TensorFlags, total=False):
+class WorkloadFlags(TypedDict, total=False):
     input_tokens: str | int
     """Prompt length, chat template included (default 256): 512, 100..900, normal:MEAN:STD, lognormal:MEAN:STD,
     exponential:MEAN or 128@9+8000@1. A list 128,512 or a range 128:1024:x2 sweeps."""
@@ -176,7 +176,7 @@ def parse_workloads(flags: Mapping[str, Any], api: str | None = None) -> list[Wo
     }
     if "batch_size" in given:
         swept["batch_size"] = parse_levels(given["batch_size"], "--batch-size")
-    swept["tensors"] = parse_tensors(given)
+    swept["tensors"] = parse_tensors(flags)
     specs: list[WorkloadSpec] = []
     for levels in product(*swept.values()):
         if len(specs) == MAX_LEVELS:
