@@ -171,3 +171,7 @@ def test_a_scale_keeps_the_order_and_has_a_few_ticks(values, may_log, from_zero)
     places = [scale(value) for value in sorted(values)]
     assert places == sorted(places) and places[-1] < 1
     assert 1 <= len(scale.ticks) <= 9
+
+
+def test_large_ticks_are_short_enough_for_the_margin():
+    assert [text for _, text in Scale(Axis("Gaps"), [15_000]).ticks] == ["0", "5k", "10k", "15k"]

@@ -58,6 +58,6 @@ def _tick_text(value: float, unit: str, highest: float) -> str:
     if unit == "share":
         return f"{100 * value:z.6g}%"
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if highest >= 30_000 and abs(value) >= size:
+        if highest >= 10_000 and abs(value) >= size:
             return f"{value / size:.6g}{suffix}"
     return f"{value:z,.6g}"
