@@ -77,13 +77,21 @@ class RequestFlags(TypedDict, total=False):
     extra_body: str
     """JSON merged into every request."""
     temperature: float
+    """Sampling temperature. This and the next six are sent only if given."""
     top_p: float
+    """Sample from this share of the probability."""
     top_k: int
+    """Sample from this many tokens."""
     min_p: float
+    """Leave out tokens below this share of the likeliest one's probability."""
     frequency_penalty: float
+    """Penalty for each earlier use of a token."""
     presence_penalty: float
+    """Penalty for any earlier use of a token."""
     repetition_penalty: float
+    """Factor against repeated tokens; 1 is none."""
     logprobs: int
+    """Log probabilities to return per token, for completions."""
 
 
 class DataFlags(TypedDict, total=False):
@@ -152,7 +160,9 @@ class ReportFlags(TypedDict, total=False):
     append_result: bool
     """Add a line to the file instead."""
     result_dir: Path
+    """The folder for the JSON file. Default: the current one."""
     result_filename: Path
+    """Its name. Default: vLLM's, from the backend, load, model and time."""
     metadata: list[str]
     """KEY=VALUE, one or more, for the JSON file."""
     label: str
