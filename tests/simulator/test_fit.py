@@ -149,6 +149,14 @@ def test_a_stalled_run_is_named_and_does_not_bend_the_rest(tmp_path):
     assert ttft == pytest.approx(points[0].figure("ttft_ms.mean"), rel=0.1)
 
 
+def test_a_chat_template_that_was_cached_is_cached_in_predictions_too(tmp_path):
+    points = sweep([1, 4], prefix_tokens=100)
+    unasked = [structs.replace(point, metrics=point.metrics | {"intended_cached_share": None}) for point in points]
+    assert fitted(tmp_path, unasked).template_tokens == 100
+    ttft = predicted(tmp_path, concurrency=1, requests=5).figure("ttft_ms.mean")
+    assert ttft == pytest.approx(points[0].figure("ttft_ms.mean"), rel=0.03)
+
+
 def test_prompts_of_unknown_length_all_cost_the_same(tmp_path):
     (point,) = sweep([2])
     metrics = {key: value for key, value in point.metrics.items() if key != "input_tokens"}

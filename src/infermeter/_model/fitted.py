@@ -53,6 +53,7 @@ class Fitted(Struct, frozen=True, kw_only=True):
     warmed: bool = True
     length_spread: Share = 0  # deviation / mean, of lengths that were stated as one number
     input_known: bool = True
+    template_tokens: Annotated[int, Meta(ge=0)] = 0  # the opening of every prompt, which the server had cached
 
     anchors: Annotated[list[Anchor], Meta(min_length=1)]
     decode_doubt: Doubt

@@ -69,10 +69,9 @@ class Case(Struct, frozen=True, eq=False, kw_only=True):
         workload: Workload | None = self.script
         if workload is None:
             cached = round(self.cached_share * self.input_tokens)
-            lengths = round(self.input_tokens), round(self.output_tokens)
-            request = Request(input_tokens=lengths[0], output_tokens=lengths[1], blocks=[(0, cached)] * (cached > 0))
+            request = Request(input_tokens=round(self.input_tokens), output_tokens=round(self.output_tokens))
             spreads = (spread if stated is None else stated for stated in (self.input_spread, self.output_spread))
-            workload = Varied(Listed([request]), next(spreads), next(spreads), seed)
+            workload = Varied(Listed([request]), next(spreads), next(spreads), seed, cached)
         played = play(profile, Pacer(self.load, self.extent, seed, workload), workload)
         return Replay(played, profile, closed=self.closed, unmeasured=self.unmeasured)
 

@@ -79,12 +79,12 @@ def profile_for(model: Fitted, workload: Workload) -> Profile:
 
 
 def workload_for(model: Fitted, source: Source, spec: Spec) -> Workload:
-    """If the data's lengths varied about the one number that it gave, so do those that are given as one number here."""
+    """Plain synthetic prompts get what the data's had: a cached template, and lengths that vary about one number."""
     workload, label = lengths_of(source, spec), spec.workload.label()
-    if not model.length_spread or label.keys() != {"input_tokens", "output_tokens"}:
+    if not (model.length_spread or model.template_tokens) or label.keys() != {"input_tokens", "output_tokens"}:
         return workload
     input_spread, output_spread = (model.length_spread * isinstance(tokens, int) for tokens in label.values())
-    return Varied(workload, input_spread, output_spread, spec.salt)
+    return Varied(workload, input_spread, output_spread, spec.salt, model.template_tokens)
 
 
 def locate(spec: Spec, played: Played) -> tuple[Anchor, int]:

@@ -34,6 +34,7 @@ class Varied(Struct, frozen=True):
     input_spread: float
     output_spread: float
     seed: int = 0
+    cached_tokens: int = 0  # if set, all prompts share this opening and nothing else
 
     @property
     def offsets_s(self) -> Sequence[float] | None:
@@ -53,6 +54,7 @@ class Varied(Struct, frozen=True):
             request,
             input_tokens=vary(request.input_tokens, self.input_spread, "input"),
             output_tokens=vary(request.output_tokens, self.output_spread, "output"),
+            blocks=[(0, self.cached_tokens)] if self.cached_tokens else request.blocks,
         )
 
 

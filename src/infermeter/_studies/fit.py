@@ -22,6 +22,7 @@ from infermeter._studies.outline import new_result
 
 _MOST_LEFT_OUT = 12
 _ENOUGH_LEVELS = 3
+_LONGEST_TEMPLATE = 128
 _POOR_ERROR = {"decode": 0.1, "prefill": 0.3}
 _LEAST_KV_USAGE = 0.05  # below this, a gauge's rounding and a missed peak say more than the gauge does
 
@@ -59,6 +60,7 @@ def fit(paths: Sequence[Path], out: Path, where: Sequence[str] = ()) -> Fitted:
         warmed=data.warmed,
         length_spread=solution.spread,
         input_known=data.input_known,
+        template_tokens=_template_tokens(cases),
         anchors=anchors,
         decode_doubt=decode,
         prefill_doubt=prefill,
@@ -97,6 +99,14 @@ def _anchor(case: Case, log: Log) -> Anchor:
         output_tokens=case.output_tokens,
         cached_share=case.cached_share,
     )
+
+
+def _template_tokens(cases: list[Case]) -> int:
+    """What every point found cached without asking for it."""
+    unasked = [
+        case.input_tokens * (case.cached_share - (case.point.figure("intended_cached_share") or 0)) for case in cases
+    ]
+    return round(min(unasked)) if 0 < min(unasked) <= _LONGEST_TEMPLATE else 0
 
 
 def _kv_tokens(cases: list[Case], logs: list[Log], solution: Solution) -> int:
