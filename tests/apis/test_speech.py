@@ -72,6 +72,17 @@ def test_a_saved_reply_holds_what_libsndfile_wrote(kind, subtype, tmp_path):
     assert (soundfile.read(tmp_path / "audio/0-0.wav")[0] == soundfile.read(io.BytesIO(data))[0]).all()
 
 
+@pytest.mark.parametrize("size", [0, ENDLESS])
+def test_files_of_no_stated_size_in_one_read(size):
+    assert play(SPEECH, (1, (header(size) + samples(20)) * 3)).audio.frames == 30
+
+
+def test_unlabelled_events_and_mp3_are_not_taken_for_raw_samples():
+    audio = play(SPEECH, (1, b": ping\n\n"), (9, spoken(samples(20)) + DONE)).audio
+    assert (audio.frames, audio.first_us) == (10, 9000)
+    assert play(SPEECH, (1, encoded("MP3"))).audio.frames == 96000
+
+
 def test_half_a_frame_is_no_sample_and_a_short_first_piece_keeps_its_time():
     assert play(RAW, (10, b"\1"), (20, b"\1"), (30, samples(100))).audio.first_us == 20_000
 
@@ -90,6 +101,11 @@ def test_underrun_is_the_most_that_a_player_falls_behind():
         (RAW, "audio/L16; rate=8000; channels=2", {}, 8000, 24, False),
         (SPEECH, "audio/pcm", {"x-sample-rate": "22050"}, 22050, 48, False),
         (SPEECH, "audio/pcm;rate=0", {"x-sample-rate": "fast"}, 24000, 48, True),
+        (SPEECH, "audio/L24;rate=48000", {}, 48000, 32, False),
+        (SPEECH, "audio/basic", {}, 8000, 96, False),
+        (SPEECH, "audio/PCMA;rate=16000", {}, 16000, 96, False),
+        (SPEECH, "audio/pcm", {"x-sample-rate": "22050", "x-bit-depth": "32"}, 22050, 24, False),
+        (SPEECH, "audio/pcm;channels=2", {}, 24000, 24, True),
     ],
 )
 def test_the_format_of_raw_samples(asked, kind, headers, rate, frames, assumed):

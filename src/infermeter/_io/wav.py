@@ -28,14 +28,15 @@ class WavParser:
         """The samples in `data`."""
         if OPENING.match(data):  # a new file, whatever the last one's header promised
             self._endless, self._held, self.missing, self._skip = False, b"", 0, 0
-        elif self._endless:
-            return data
         data, at, samples = self._held + data, 0, []
         while at < len(data):
-            if self._endless or self.missing:
-                samples.append(data[at:] if self._endless else data[at : at + self.missing])
-                self.missing = max(0, self.missing - len(samples[-1]))
-                at += len(samples[-1])
+            if self._endless:  # only another file can end it
+                following = OPENING.search(data, at)
+                samples.append(data[at : following.start() if following else None])
+                at, self._endless = at + len(samples[-1]), not following
+            elif self.missing:
+                samples.append(data[at : at + self.missing])
+                at, self.missing = at + len(samples[-1]), self.missing - len(samples[-1])
             elif self._skip:
                 at, self._skip = at + self._skip, max(0, at + self._skip - len(data))
             elif self._pad:  # an odd chunk should be followed by a zero, which some writers leave out

@@ -2,19 +2,23 @@
 
 import re
 from binascii import a2b_base64
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from infermeter._io.wav import OPENING, WavParser
-from infermeter._model.audio import COMPRESSED, Compressed, Pcm, parse_audio_format
+from infermeter._model.audio import COMPRESSED, ENCODINGS, Compressed, Pcm, parse_audio_format
 from infermeter._model.record import Audio, Record
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.sse import too_large
 
 SNIFF_BYTES = 12
-_COMPRESSED_OPENING = re.compile(rb"fLaC|OggS\x00\x02|ID3[\x02-\x04]\x00")
+_COMPRESSED_OPENING = re.compile(rb"fLaC|OggS\x00\x02|ID3[\x02-\x04]\x00|\xff...\x00{9,34}(Xing|Info)", re.DOTALL)
 _KINDS = {"mpeg": "mp3", "mpga": "mp3", "x-wav": "wav", "wave": "wav", "vnd.wave": "wav", "x-flac": "flac"}
+_TELEPHONE = dict.fromkeys(("basic", "pcmu", "mulaw", "x-mulaw", "ulaw", "g711_ulaw"), "pcm_mulaw")
+_TELEPHONE |= dict.fromkeys(("pcma", "alaw", "x-alaw", "x-alaw-basic", "g711_alaw"), "pcm_alaw")
+_BY_BITS = {"8": "pcm_u8", "16": "pcm_s16le", "24": "pcm_s24le", "32": "pcm_f32le"}
 _PIECE_OVERHEAD = 100  # bytes that keeping one more piece costs
 
 
@@ -47,16 +51,17 @@ class Sound:
         """What the reply says of its format outside the sound itself."""
         if self._opening is None:
             return
+        raw, stated = self._raw, self._stated
         if kind:
             self._kind = _KINDS.get(str(kind), str(kind))
-        if rate:
-            encoding = {"16": "pcm_s16le", "24": "pcm_s24le"}.get(str(bits), self._raw.encoding)
-            try:
-                raw = Pcm(encoding, int(rate), int(channels or self._raw.channels))
-            except (TypeError, ValueError, OverflowError):
-                return
-            if raw.plausible:
-                self._raw, self._stated = raw, True
+            bits = self._kind[1:] if self._kind in ("l8", "l16", "l24") else bits
+        if encoding := _TELEPHONE.get(self._kind):
+            raw, stated = raw._replace(encoding=encoding, rate=raw.rate if stated else 8000), True
+        elif (encoding := _BY_BITS.get(str(bits))) and ENCODINGS[encoding][1] != ENCODINGS[raw.encoding][1]:
+            raw = raw._replace(encoding=encoding)
+        with suppress(TypeError, ValueError, OverflowError):
+            if (raw := Pcm(raw.encoding, int(rate or raw.rate), int(channels or raw.channels))).plausible:
+                self._raw, self._stated = raw, stated or bool(rate)
 
     def feed_base64(self, text: str, at_us: int) -> None:
         try:
@@ -111,8 +116,8 @@ class Sound:
         return (self._wav and self._wav.pcm) or self._raw
 
     def _begin(self, pieces: list[tuple[bytes, int]]) -> None:
-        start, self._opening = b"".join(piece[:SNIFF_BYTES] for piece, _ in pieces), None
-        # MP3 has no signature that raw samples could not start with, so there the label decides.
+        start, self._opening = b"".join(piece[:64] for piece, _ in pieces), None
+        # An MP3 with no tag starts as raw samples might, so there the label decides.
         if OPENING.match(start):
             self._wav = WavParser()
         elif _COMPRESSED_OPENING.match(start) or self._kind in COMPRESSED:

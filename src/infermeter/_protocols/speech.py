@@ -20,7 +20,7 @@ STREAM_FIELDS: tuple[dict[str, Any], ...] = (
     {"stream": True},
     {},
 )
-_EVENTS = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry): ?[ -~\r\n]{4}")
+_EVENTS = re.compile(rb"(\xef\xbb\xbf)?\s*((data|event|id|retry): ?[ -~\r\n]{4}|:[ -~\r\n]{11})")
 _DOCUMENT = re.compile(rb'\s*\{\s*"[ -~]{5}|\s*<(!doctype|html)', re.IGNORECASE)
 
 
@@ -57,7 +57,7 @@ class SpeechReader(Reader):
         self._sound.describe(
             rate=stated.get("rate") or headers.get("x-sample-rate"),
             channels=stated.get("channels") or headers.get("x-channels"),
-            bits=headers.get("x-bit-depth"),
+            bits=stated.get("bits") or headers.get("x-bit-depth"),
         )
 
     def feed(self, data: bytes, at_us: int) -> int:
