@@ -43,20 +43,26 @@ class Crew:
     """Workers live from one measurement to the next, on this machine or on the Ray cluster at `ray`."""
 
     def __init__(self, ray: str | None = None) -> None:
-        raise_open_files()
-        self._cluster = Cluster(ray) if ray else None
+        self._open_files = raise_open_files()
+        self._cluster = None if ray is None else Cluster(ray)
         self._links: list[Link] = []
         self._working: list[Link] = []
+        self._offsets: dict[str | None, tuple[int, int]] = {}  # by host
         self._inbox: SimpleQueue[tuple[int, Report | Lost]] = SimpleQueue()
-        self._pipe = os.pipe() if os.name == "posix" and not ray else None
+        self._pipe = os.pipe() if os.name == "posix" and not self._cluster else None
         if self._pipe:
             os.set_blocking(self._pipe[0], False)
 
     def affordable(self, needed: int) -> int:
         """How many workers to use unasked. All of a cluster's nodes take part; here, the parent keeps a core."""
         if self._cluster:
-            return max(len(self._cluster.nodes), min(needed, self._cluster.cores))
+            return max(len(self._cluster.hosts), min(needed, sum(host.cores for host in self._cluster.hosts)))
         return min(needed, max(1, usable_cores() - 1))
+
+    @property
+    def open_files(self) -> float:
+        """How many connections each worker can hold."""
+        return min(host.node.open_files for host in self._cluster.hosts) if self._cluster else self._open_files
 
     def hire(self, count: int) -> None:
         inbox = self._inbox
@@ -85,6 +91,8 @@ class Crew:
         self._working = self._links[:workers]
         try:
             self._hand_out(job, self._working)
+            one_per_host = {link.host: link for link in self._working}
+            self._offsets = {host: link.clock_offset_ns() for host, link in one_per_host.items()}
         except BaseException:
             self.dismiss()
             raise
@@ -92,7 +100,7 @@ class Crew:
     def drive(self, watcher: Watcher) -> Outcome:
         """Run the prepared job."""
         try:
-            outcome = _Gathering(self._working, self._inbox, watcher).run()
+            outcome = _Gathering(self._working, self._offsets, self._inbox, watcher).run()
         except BaseException:
             self.dismiss()
             raise
@@ -111,18 +119,29 @@ class Crew:
         while waiting:
             number, report = self._inbox.get()
             if isinstance(report, messages.Failed):
-                raise report.error
+                host = links[number].host
+                raise type(report.error)(f"On {host}: {report.error}") if host else report.error
             if isinstance(report, Lost):
-                raise MeasurementError(f"Worker {number + 1} was lost before the load began: {report.why}.")
+                raise MeasurementError(f"{_name(links, number)} was lost before the load began: {report.why}.")
             waiting -= isinstance(report, messages.Ready)
+
+
+def _name(links: list[Link], number: int) -> str:
+    host = links[number].host
+    return f"Worker {number + 1} of {len(links)}" + (f" on {host}" if host else "")
 
 
 class _Gathering:
     """Losing a worker stops the others, since the load is then no longer the one asked for."""
 
-    def __init__(self, links: list[Link], inbox: "SimpleQueue[tuple[int, Report | Lost]]", watcher: Watcher) -> None:
-        self._links, self._inbox, self._watcher = links, inbox, watcher
-        self._offsets = [link.clock_offset_ns() for link in links]
+    def __init__(
+        self,
+        links: list[Link],
+        offsets: dict[str | None, tuple[int, int]],
+        inbox: "SimpleQueue[tuple[int, Report | Lost]]",
+        watcher: Watcher,
+    ) -> None:
+        self._links, self._offsets, self._inbox, self._watcher = links, offsets, inbox, watcher
         self._latest = dict.fromkeys(range(len(links)), Batch([], 0, 0, 0))
         self._silent_s: dict[int, float] = {}  # by worker that is still running
         self._between_bursts: set[int] = set()
@@ -157,7 +176,8 @@ class _Gathering:
         self._between_bursts.clear()
         at_ns = perf_counter_ns() + self._lead_ns
         for number in self._silent_s:
-            self._links[number].send(Go(at_ns + self._offsets[number][0]))
+            link = self._links[number]
+            link.send(Go(at_ns + self._offsets[link.host][0]))
 
     def _take(self, number: int, report: Report | Lost) -> None:
         if number not in self._silent_s:
@@ -185,27 +205,26 @@ class _Gathering:
 
     def _lose(self, number: int, why: str) -> None:
         del self._silent_s[number]
-        host = self._links[number].host
-        self._losses.append(f"Worker {number + 1} of {len(self._links)}{f' on {host}' if host else ''}: {why}")
+        self._losses.append(f"{_name(self._links, number)}: {why}")
 
     def _merged_facts(self) -> ClientFacts | None:
         if not self._facts:
             return None
-        hosts = {
-            link.host: {
-                "name": link.host,
-                "workers": sum(other.host == link.host for other in self._links),
+        hosts = [
+            {
+                "name": host,
+                "workers": sum(link.host == host for link in self._links),
                 "clock_offset_ms": offset / 1e6,
                 "clock_error_ms": error / 1e6,
             }
-            for link, (offset, error) in zip(self._links, self._offsets, strict=True)
-            if link.host
-        }
+            for host, (offset, error) in self._offsets.items()
+            if host
+        ]
         return ClientFacts(
             clock=max(facts.clock for facts in self._facts),  # "user", if any worker had to use it
             workers=len(self._links),
             cpu_share=max((facts.cpu_share for facts in self._facts if facts.cpu_share), default=None),
             loop_lag_max_ms=max((f.loop_lag_max_ms for f in self._facts if f.loop_lag_max_ms), default=None),
             clock_steps=max(facts.clock_steps for facts in self._facts),
-            hosts=list(hosts.values()),
+            hosts=hosts,
         )

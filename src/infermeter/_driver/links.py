@@ -7,14 +7,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from infermeter._driver.messages import Order, Report
 
 # Ctrl-C reaches the whole process group, but only the parent may decide how a run ends.
 _START = (
     "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); s.signal(s.SIGTERM, s.SIG_IGN); "
-    "from infermeter._driver.worker import main; main()"
+    "from infermeter._driver.{} import main; main()"
 )
 
 
@@ -40,27 +40,27 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class LocalLink:
-    host: str | None = None
+class Child:
+    """A process that runs a driver module's `main`. Pickles go to its stdin and come from its stdout, then a `Lost`."""
 
-    def __init__(self, deliver: Deliver, shared_fds: tuple[int, ...]) -> None:
+    def __init__(
+        self, module: str, deliver: Callable[[Any], None], shared_fds: tuple[int, ...], stderr: int | None = None
+    ) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
+            [sys.executable, "-P", "-c", _START.format(module)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=stderr,
             pass_fds=shared_fds,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
         threading.Thread(target=self._listen, args=(deliver,), daemon=True).start()
 
-    def send(self, order: Order) -> None:
+    def send(self, order: object) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # the listener reports the loss
             pickle.dump(order, self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
-
-    def clock_offset_ns(self) -> tuple[int, int]:
-        return 0, 0
 
     def close(self) -> None:
         assert self._process.stdin
@@ -69,10 +69,20 @@ class LocalLink:
             self._process.stdin.close()
         self._process.wait()
 
-    def _listen(self, deliver: Deliver) -> None:
+    def _listen(self, deliver: Callable[[Any], None]) -> None:
         assert self._process.stdout
         with self._process.stdout as reports, contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 deliver(pickle.load(reports))
         status = self._process.wait()
         deliver(Lost(f"killed by signal {-status}" if status < 0 else f"ended with status {status}"))
+
+
+class LocalLink(Child):
+    host: str | None = None
+
+    def __init__(self, deliver: Deliver, shared_fds: tuple[int, ...]) -> None:
+        super().__init__("worker", deliver, shared_fds)
+
+    def clock_offset_ns(self) -> tuple[int, int]:
+        return 0, 0

@@ -1,130 +1,145 @@
-"""Workers as Ray actors. Each actor only relays to a worker process on its host, so the hot path is the same."""
+"""The parent's end of workers on a Ray cluster: parent, gateway, a relay on each node, and its workers."""
 
-import contextlib
+import importlib.util
 import itertools
-import logging
 import os
-import threading
+import pickle
+import re
+import subprocess
+from collections.abc import Callable
+from functools import cached_property
+from importlib.metadata import version
 from queue import Empty, SimpleQueue
-from time import perf_counter_ns
 from typing import Any
 
-from infermeter._driver.links import Deliver, LocalLink, Lost
-from infermeter._driver.messages import Order, Report
-from infermeter._model.errors import MeasurementError, import_extra
+from infermeter._driver.links import Child, Deliver, Lost
+from infermeter._driver.messages import Job, Order
+from infermeter._driver.ray_gateway import ClockOffset, Node
+from infermeter._driver.ray_relay import Dismiss, Errand, Hire
+from infermeter._model.errors import InputError, MeasurementError, import_extra
 from infermeter._model.secrets import public_url
 
-_START_LIMIT_S = 120
-_ANSWER_LIMIT_S = 15
-_PINGS = 12
-
-
-class Relay:
-    """Runs on the cluster. Its worker ends when the actor does, and Ray ends the actor when the parent goes."""
-
-    def __init__(self) -> None:
-        self._reports: SimpleQueue[Report | Lost] = SimpleQueue()
-        self._link = LocalLink(self._reports.put, ())
-
-    def send(self, order: Order) -> None:
-        self._link.send(order)
-
-    def receive(self) -> list[Report | Lost]:
-        reports = []
-        with contextlib.suppress(Empty):
-            reports.append(self._reports.get(timeout=1))
-            while True:
-                reports.append(self._reports.get_nowait())
-        return reports
-
-    def clock_ns(self) -> int:
-        return perf_counter_ns()
+_JOIN_LIMIT_S = 90
+_ADDRESS = re.compile(r"auto|([\w.-]+|\[[\w:.]+\]):(?P<port>\d{1,5})")
+_ADVICE = (
+    "Run infermeter on one of the cluster's nodes, with --ray auto or the HOST:PORT that `ray start --head` printed."
+)
 
 
 class Cluster:
-    """Deals workers out to the nodes in turn."""
+    """Contacts nothing until its hosts are asked for."""
 
     def __init__(self, address: str) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        self.ray: Any = import_extra("ray", "ray", "--ray")
-        self._address = address
-        self._nodes: list[dict[str, Any]] = []
+        place, self._address = "--ray", address.strip()
+        if self._address == "auto" and os.environ.get("RAY_ADDRESS"):  # as Ray reads it
+            place, self._address = "RAY_ADDRESS", os.environ["RAY_ADDRESS"]
+        # Given "local" or nothing, Ray would start a cluster.
+        if not (form := _ADDRESS.fullmatch(self._address)) or int(form["port"] or 0) > 65535:
+            raise InputError(f"{place} {public_url(self._address)!r} is not a running cluster's HOST:PORT. {_ADVICE}")
+        if not importlib.util.find_spec("ray"):
+            import_extra("ray", "ray", "--ray")
+        self._gateway: Child | None = None
+        self._hosts: list[Host] = []
+        self._numbers = itertools.count()
 
-    @property
-    def nodes(self) -> list[dict[str, Any]]:
-        """Those that offer CPUs; connects on first use."""
-        if not self._nodes:
-            try:
-                self.ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
-            except (OSError, ValueError, RuntimeError, ImportError, self.ray.exceptions.RayError) as error:
-                raise MeasurementError(
-                    f"Cannot join the Ray cluster at {public_url(self._address)}: {_last_line(error)} "
-                    "Run infermeter on one of its nodes, and give --ray the address that `ray start --head` printed."
-                ) from None
-            self._nodes = [node for node in self.ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-            self._turns = itertools.cycle(self._nodes)
-        if not self._nodes:
-            raise MeasurementError("The Ray cluster has no node with a CPU. Start one with `ray start --address ...`.")
-        return self._nodes
-
-    @property
-    def cores(self) -> int:
-        return int(sum(node["Resources"]["CPU"] for node in self.nodes))
+    @cached_property
+    def hosts(self) -> list["Host"]:
+        """The nodes that offer CPUs."""
+        self.close()
+        answers: SimpleQueue[list[Node] | str] = SimpleQueue()
+        self._gateway = gateway = Child("ray_gateway", lambda news: self._take(news, answers), (), subprocess.DEVNULL)
+        gateway.send(self._address)
+        try:
+            nodes = answers.get(timeout=_JOIN_LIMIT_S)
+        except Empty:
+            nodes = f"its nodes were not all ready in {_JOIN_LIMIT_S} s"
+        if isinstance(nodes, str):
+            raise MeasurementError(
+                f"Cannot use the Ray cluster at {self._address}: {nodes}.\n"
+                f"{_ADVICE} Every node needs the same Python, Ray and infermeter."
+            )
+        if not nodes:
+            raise MeasurementError("The Ray cluster has no node with a CPU. Add one with `ray start --address`.")
+        for node in nodes:
+            if node.version != (ours := version("infermeter")):
+                raise MeasurementError(f"{node.host} has infermeter {node.version}. Install {ours} on every node.")
+        return self._hosts
 
     def link(self, deliver: Deliver) -> "RayLink":
-        assert self.nodes
-        return RayLink(self.ray, next(self._turns), deliver)
+        """Every host gets one worker; further ones follow the hosts' cores."""
+        host = min(self.hosts, key=lambda host: len(host.workers) / host.cores)
+        return RayLink(host, next(self._numbers), deliver)
 
     def close(self) -> None:
-        if self._nodes:
-            self.ray.shutdown()
+        if self._gateway:
+            self._gateway.close()
+
+    def _take(self, news: Any, answers: "SimpleQueue[list[Node] | str]") -> None:
+        if isinstance(news, Lost):
+            answers.put(why := f"the process that joined Ray is gone ({news.why})")
+            for host in self._hosts:
+                host.take(Lost(why))
+        elif isinstance(news, tuple):
+            self._hosts[news[0]].take(news[1])
+        else:
+            if isinstance(news, list) and self._gateway:
+                self._hosts = [Host(node, number, self._gateway.send) for number, node in enumerate(news)]
+            answers.put(news)
+
+
+class Host:
+    """One node, and the workers on it."""
+
+    def __init__(self, node: Node, number: int, send: Callable[[object], None]) -> None:
+        self.node, self._number, self._send = node, number, send
+        self.cores = max(1, int(node.cpus) - 1)  # for workers; Ray and the relay keep one
+        self.workers: dict[int, Deliver] = {}
+        self.lost: Lost | None = None
+        self._workload: object = None
+        self._offsets: SimpleQueue[ClockOffset | Lost] = SimpleQueue()
+
+    def send(self, worker: int, errand: Errand) -> None:
+        if isinstance(errand, Job):  # a dataset crosses the network once per node, not once per worker
+            if errand.workload is not self._workload:
+                self._workload = errand.workload
+                self.send(worker, errand.workload)
+            errand = errand._replace(workload=None)  # type: ignore[arg-type]
+        self._send((self._number, pickle.dumps((worker, errand), pickle.HIGHEST_PROTOCOL)))
+
+    def take(self, news: bytes | ClockOffset | Lost) -> None:
+        if isinstance(news, bytes):
+            for worker, report in pickle.loads(news):
+                if deliver := self.workers.get(worker):
+                    deliver(report)
+            return
+        if isinstance(news, Lost):
+            self.lost = self.lost or news
+            for deliver in list(self.workers.values()):
+                deliver(self.lost)
+        self._offsets.put(news)
+
+    def clock_offset_ns(self) -> ClockOffset:
+        self._send((self._number, None))
+        if isinstance(answer := self.lost or self._offsets.get(), Lost):
+            raise MeasurementError(f"The worker on {self.node.host} was lost before the load began: {answer.why}.")
+        return answer
 
 
 class RayLink:
-    def __init__(self, ray: Any, node: dict[str, Any], deliver: Deliver) -> None:
-        self._ray, self._closed = ray, False
-        self.host: str | None = node["NodeManagerAddress"]
-        place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        self._actor = ray.remote(Relay).options(num_cpus=0, max_concurrency=3, scheduling_strategy=place).remote()
-        self._last_order: Any = None
-        self._listener = threading.Thread(target=self._listen, args=(deliver,), daemon=True)
-        self._listener.start()
+    def __init__(self, host: Host, worker: int, deliver: Deliver) -> None:
+        self._host, self._worker = host, worker
+        self.host: str | None = host.node.host
+        host.workers[worker] = deliver
+        if host.lost:
+            deliver(host.lost)
+        host.send(worker, Hire())
 
     def send(self, order: Order) -> None:
-        # A threaded actor may run two calls in either order, so each waits for the one before.
-        if self._last_order:
-            self._ray.wait([self._last_order], timeout=1)
-        self._last_order = self._actor.send.remote(order)
+        self._host.send(self._worker, order)
 
     def clock_offset_ns(self) -> tuple[int, int]:
-        """From the quickest of several round trips, as NTP does."""
-        trips = []
-        try:
-            for _ in range(_PINGS):
-                before = perf_counter_ns()
-                theirs = self._ray.get(self._actor.clock_ns.remote(), timeout=_ANSWER_LIMIT_S)
-                trips.append(((perf_counter_ns() - before) // 2, theirs - before))
-        except self._ray.exceptions.RayError as error:
-            raise MeasurementError(f"The worker on {self.host} is gone: {_last_line(error)}") from None
-        half_trip, ahead = min(trips)
-        return ahead - half_trip, half_trip
+        return self._host.clock_offset_ns()
 
     def close(self) -> None:
-        self._closed = True
-        self._ray.kill(self._actor)
-        self._listener.join(2)
-
-    def _listen(self, deliver: Deliver) -> None:
-        limit_s = _START_LIMIT_S
-        try:
-            while not self._closed:
-                for report in self._ray.get(self._actor.receive.remote(), timeout=limit_s):
-                    deliver(report)
-                limit_s = _ANSWER_LIMIT_S
-        except self._ray.exceptions.RayError as error:
-            hint = " Is the same infermeter installed on every node?" if limit_s == _START_LIMIT_S else ""
-            deliver(Lost(f"its host or its Ray actor was lost ({_last_line(error)}){hint}"))
-
-
-def _last_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
+        del self._host.workers[self._worker]
+        self._host.send(self._worker, Dismiss())
