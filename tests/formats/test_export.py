@@ -17,7 +17,7 @@ from infermeter._model.spec import Measurement, Spec
 from infermeter._model.workload import WorkloadSpec
 from infermeter._store.exports.formats import FORMATS, export
 from infermeter._store.folder import ResultFolder
-from tests.formats.conftest import codes
+from tests.formats.conftest import codes, vllm_run
 
 HOSTILE = '=1+1|<script>x</script> [a](http://b) @team "\x1b\n# c'
 
@@ -178,3 +178,25 @@ def test_refusals_leave_files_alone(exported, tmp_path):
 def test_the_command_prints_without_out(exported, cli):
     text = exported("markdown", point())
     assert cli("export", ".", "--format", "markdown").stdout == text
+
+
+@pytest.mark.parametrize("format", ["csv", "sweep-json", "vllm-json"])
+def test_the_load_and_the_flaws_of_a_point_survive_an_export(exported, imported, format):
+    load = Load(shape="rate", level=2.5, arrival="constant", max_in_flight=3)
+    (back,) = imported(exported(format, point(load=load, valid=False, complete=False))).points
+    assert (back.load, back.valid, back.complete) == (load, False, False)
+
+
+def test_repeated_bursts_do_not_become_a_closed_loop(exported, imported):
+    sweep = imported([{"requests": 4, "repeats": 2, "completed": 8, "errors": 0, "output_tps": 9}])
+    row = json.loads(exported("vllm-json", *sweep.points))
+    assert (row["num_prompts"], row["max_concurrency"]) == (4, None)
+
+
+def test_vllms_own_peaks_go_back_into_its_json(exported, imported):
+    theirs = {"max_concurrent_requests": 6, "total_audio_duration_s": 3.5}
+    assert json.loads(exported("vllm-json", *imported(vllm_run(**theirs)).points)).items() >= theirs.items()
+
+
+def test_a_very_long_number_keeps_its_digits(exported):
+    assert json.loads(exported("parquet", point(config={"seed": 2**64 - 1})))[0]["config.seed"] == str(2**64 - 1)

@@ -92,6 +92,8 @@ def test_a_secret_in_metadata_is_hidden(imported):
         (vllm_run(duration="long"), "duration is 'long'"),
         (vllm_run(mean_ttft_ms=-1), "ttft_ms mean is '-1'"),
         ("Metric,avg,p50\nRequest Latency (ms),5,5\n", "cut off"),
+        ("Concurrency,Inferences/Second,p50 latency,p99 latency\n1,9,1000,2000\n2,9,10", "Line 3 has fewer cells"),
+        ("Concurrency,Inferences/Second,p50 latency,p99 latency\n1,9,1000,20", "cut off"),
         (f"{HEADER},ttft\n1,2,3,4", "unknown column 'ttft'. Did you mean 'ttft_ms'"),
         (f"{HEADER},output_tps\n1,2,3,4\n0,2,3,4", "line 3, concurrency: '0' is not a level"),
         (f"{HEADER},output_tps\n1.5,2,3,4", "not a whole number"),
@@ -115,3 +117,30 @@ def test_the_command_saves_a_result_or_nothing(cli):
     refused = cli("import", "run.json", "run.json", "--out", "twice")
     assert (refused.status, (cli.folder / "twice").exists()) == (2, False)
     assert "Give each result once" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        (",ttft_ms,throughput\n1,2,3,4,95.5", {"unread_columns"}),
+        (",ttft_ms,source\n1,2,3,4,a blog", set()),
+        (",ttft_ms,output_tps\n1,2,3,400,5\n2,2,3,4", {"short_last_row"}),
+        (",ttft_ms,output_tps\n1,2,3,400\n2,2,3,400,\nA footnote", set()),
+    ],
+)
+def test_a_table_loses_no_figure_silently(imported, table, expected):
+    assert codes(imported(HEADER + table)) == expected
+
+
+def test_what_one_file_states_is_not_claimed_for_another(imported):
+    stated, silent = f"{HEADER},output_tps,gpu\n1,2,3,4,H100", f"{HEADER},output_tps\n2,2,3,9"
+    result = imported(stated, silent)
+    assert (result.target, [point.config for point in result.points]) == ({}, [{"gpu": "H100"}, {}])
+    assert imported(f"{stated}\n2,2,3,9,").target == {"settings": {"gpu": "H100"}}  # a merged cell
+
+
+def test_different_engines_do_not_pass_for_repeats(imported):
+    loads = ({"request_rate": 1}, {"request_rate": 2}, {})
+    runs = [vllm_run(engine=engine, **load) for engine in "ab" for load in loads]
+    assert codes(imported(*runs, as_repeats=True)) == {"labels_differ"}
+    assert codes(imported(*runs)) == set()

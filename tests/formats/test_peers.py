@@ -159,3 +159,8 @@ def test_perf_analyzer_counts_samples_and_microseconds(imported, delimiter):
     assert (first.load.level, first.metrics["e2e_ms"]) == (1, {"p50": 4.9, "mean": 5})
     assert (second.figure("inputs_per_s"), second.figure("request_rps")) == (800.125, 800.125 / 4)
     assert (second.server["mean_queue_ms"], second.requests.ok) == (9, None)
+
+
+def test_perf_analyzer_has_one_batch_size_even_where_the_server_falls_behind(imported):
+    result = imported("Request Rate,Inferences/Second,p50 latency\n10,40,900\n100,120,90000\n")
+    assert [point.figure("request_rps") for point in result.points] == [10, 30]

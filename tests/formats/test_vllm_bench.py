@@ -111,10 +111,10 @@ def test_a_script_only_changes_the_commands_name(cli):
             f"vllm-bench serve --backend openai-chat --base-url {server.url} --endpoint /v1/chat/completions "
             "--model a/m --num-prompts 9 --num_prompts=6 --max-concurrency 2 --input-len 40 --random-output-len 5 "
             "--header X-A=1 X-Key=made-up-secret --goodput ttft:60000 e2el:60000 --metadata tp=2 gpu=x "
-            "--metric-percentiles 50,99.9 --save-result --result-dir out"
+            "--metric-percentiles 50,99.9 --save-result --result-dir out --label team/a"
         )
         ran = cli(*flags.split())
-    (file,) = (cli.folder / "out").glob("openai-chat-infqps-concurrency2-m-*.json")
+    (file,) = (cli.folder / "out").glob("team/a-infqps-concurrency2-m-*.json")
     saved = json.loads(file.read_text())
     assert (ran.status, saved["completed"], saved["total_output_tokens"], saved["gpu"]) == (0, 6, 30, "x")
     assert (saved["request_goodput"], "ttfts" in saved) == (saved["request_throughput"], False)

@@ -37,6 +37,7 @@ class Table:
     def __init__(self, path: Path, lines: Iterable[str], header_line: int, delimiter: str, ragged: bool) -> None:
         self.path, self.header_line, self._delimiter, self._ragged = path, header_line, delimiter, ragged
         self.header: list[str] = []
+        self.short_line: int | None = None  # the latest row read that had fewer cells than the header
         self._rows = self._read(lines)
         self.header = [cell.strip() for cell in next(self._rows)[1]]
         while not self.header[-1]:
@@ -112,6 +113,8 @@ class Table:
                 f"{self.path}, line {line} has {len(cells)} cells, but the header has {width}. "
                 f"Put quotes around a cell that holds a {self._delimiter!r}."
             )
+        if len(cells) < width:
+            self.short_line = line
         return cells + [""] * (width - len(cells))
 
 

@@ -30,7 +30,7 @@ def vllm_bench(flags: VllmFlags, listener: Listener) -> Outcome:
     url, run_flags = translate(flags)
     asked, metadata = _asked(flags, run_flags["api"]), _metadata(flags)
     if flags.get("save_result") or flags.get("append_result"):
-        _check_writable(_path(flags, "result.json"))
+        _check_writable(_path(flags, f"{flags.get('label', '')}-result.json"))
     saved = run(url, cast(RunFlags, run_flags), listener)
     records = sorted((record for record in read_records(saved.folder.path) if not record.warmup), key=lambda r: r.index)
     if not records:

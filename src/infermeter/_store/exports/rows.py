@@ -61,7 +61,8 @@ def summary_rows(result: Result) -> Rows:
     types: dict[str, set[type]] = {}
     for row in rows:
         for name, value in row.items():
-            types.setdefault(name, set()).update([] if value is None else [type(value)])
+            too_long = isinstance(value, int) and abs(value) > 2**53  # for Parquet and spreadsheets to keep
+            types.setdefault(name, set()).update([] if value is None else [str if too_long else type(value)])
     always = ("input_tokens", "output_tokens") if result.points else ()  # import asks for these
     columns = {name: _common_type(found) for name, found in types.items() if found or name in always}
     texts = [name for name, kind in columns.items() if kind is str]
@@ -112,6 +113,11 @@ def _point_row(point: Point) -> dict[str, Any]:
 def repeat_count(point: Point) -> int:
     """An imported sweep states how many repeats it had, without holding them."""
     return len(point.repeats) or point.client.get("repeats") or 1
+
+
+def flaws(point: Point) -> dict[str, bool]:
+    """Keys that other tools' formats lack, and without which a bad point would pass for a good one."""
+    return {name: False for name in ("valid", "complete") if getattr(point, name) is False}
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point, Result, Spread
-from infermeter._store.exports.rows import repeat_count
+from infermeter._store.exports.rows import flaws, repeat_count
 from infermeter._store.imports.burst_sweep import FIGURES, SERVER
 
 
@@ -27,7 +27,7 @@ def _row(point: Point) -> dict[str, Any]:
         "shape": point.load.shape if point.load.shape != "burst" else None,
         "cohort": point.cohort if point.cohort != DEFAULT_COHORT else None,
         "config": point.config or None,
-        "valid": False if point.valid is False else None,
     }
+    extra |= {name: getattr(point.load, name) for name in ("arrival", "max_in_flight", "client_rate")} | flaws(point)
     extra |= {name: n for name in ("input_tokens", "output_tokens") if isinstance(n := point.workload.get(name), int)}
     return row | {name: value for name, value in extra.items() if value is not None}

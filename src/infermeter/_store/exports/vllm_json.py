@@ -1,4 +1,4 @@
-"""The JSON of `vllm bench serve`, one point a line. Its peaks are left out, since ours are defined otherwise."""
+"""The JSON of `vllm bench serve`, one point a line. Our peaks are left out: they are defined otherwise."""
 
 import json
 from datetime import datetime
@@ -6,7 +6,8 @@ from typing import Any
 
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point, Result
-from infermeter._store.imports.vllm import DISTRIBUTIONS, TOTALS
+from infermeter._store.exports.rows import flaws, repeat_count
+from infermeter._store.imports.vllm import DISTRIBUTIONS, OTHER, TOTALS
 
 _BACKENDS = {"completions": "openai", "speech": "openai-audio-speech", "transcription": "openai-audio"}
 _BACKENDS |= {api: f"openai-{api}" for api in ("chat", "responses", "embeddings")} | {"rerank": "vllm-rerank"}
@@ -19,7 +20,7 @@ def render(result: Result) -> str:
 
 def _document(result: Result, point: Point) -> dict[str, Any]:
     load, counts, backend = point.load, point.requests, _BACKENDS.get(result.target.get("api", ""))
-    runs = len(point.repeats) or 1  # totals are those of a typical repeat, so counts must be too
+    runs = repeat_count(point)  # totals are those of a typical repeat, so counts must be too
     planned, ok, failed = (n and round(n / runs) for n in (counts.planned, counts.ok, counts.failed))
     arrival = load.arrival or "poisson"
     document = {
@@ -48,5 +49,7 @@ def _document(result: Result, point: Point) -> dict[str, Any]:
                 document[f"{statistic}_{theirs}"] = value
             if statistic == "p50":
                 document[f"median_{theirs}"] = value
+    imported = point.client.get("other_figures", {})
+    document |= {key: imported[key] for key in OTHER if key in imported}
     metadata = {name: str(value) for name, value in (point.workload | point.config).items()}
-    return metadata | document | {"kind": result.kind} | ({"valid": False} if point.valid is False else {})
+    return metadata | document | {"kind": result.kind} | flaws(point)

@@ -61,8 +61,9 @@ def _point(row: dict[str, Any]) -> Point:
         raise unknown("shape", str(shape), SHAPES)
     server = {name: number(row, name) for name in SERVER}
     server["max_gpu_c"] = server["max_gpu_c"] or None
+    pacing = {"max_in_flight": count(row, "max_in_flight"), "client_rate": number(row, "client_rate")}
     return Point(
-        load=load(shape, number(row, "requests")),
+        load=load(shape, number(row, "requests"), arrival=str(row.get("arrival") or "") or None, **pacing),
         cohort=str(row.get("cohort") or DEFAULT_COHORT),
         config=dict(row.get("config") or {}),
         workload=lengths(number(row, "input_tokens"), number(row, "output_tokens")),
@@ -72,4 +73,5 @@ def _point(row: dict[str, Any]) -> Point:
         server={name: None if value is None else whole(value) for name, value in server.items()},
         client={"repeats": count(row, "repeats")},
         valid=False if row.get("valid") is False else None,
+        complete=row.get("complete") is not False,
     )

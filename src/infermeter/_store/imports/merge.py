@@ -30,13 +30,20 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]], *, as_repeats: bool
     notes = list(dict.fromkeys(note for run in runs for note in run.notes))[:_MAX_NOTES]
     points = _with_lengths_apart([run.point for run in runs])
     settings = [secrets.public_json(run.settings) for run in runs]
-    for key in _varying(settings):
-        points = _with_config(points, key, settings)
+    # What only some of the files state, such as their engine, is not known to hold for the others.
+    partial = {key for key in _keys(settings) if len(provenance) > 1 and None in (each.get(key) for each in settings)}
+    shared = {}
+    for key in _keys(settings):
+        if key in partial or len(_values(settings, key)) > 1:
+            points = _with_config(points, key, settings)
+        else:
+            shared[key] = next(each[key] for each in settings if each.get(key) is not None)
     labels = [secrets.public_json(run.labels) for run in runs]
     for key in sorted(_varying(labels), key=lambda key: len(_values(labels, key))):
-        if not as_repeats and _clashes(labelled := _with_config(points, key, labels)) < _clashes(points):
+        labelled = _with_config(points, key, labels)
+        if not as_repeats and _clashes(labelled) < _clashes(points):
             points = labelled
-        elif len(_values(labels, key)) < len(runs) and len({_series(point) for point in points}) == 1:
+        elif len(set(map(_series, points))) < len(set(map(_series, labelled))) < len(runs):
             message = f"The runs differ in {key!r}, but were taken as one sweep."
             notes.append(Note("labels_differ", f"{message} If they are of different systems, import them apart."))
     if as_repeats:
@@ -49,9 +56,6 @@ def merge(runs: list[Run], provenance: list[dict[str, Any]], *, as_repeats: bool
         message = "A file does not state its load, so its point has no level and cannot be compared or fitted."
         notes.append(Note("no_level", f"{message} Import the tool's JSON summary of one level, if there is one."))
 
-    shared = {
-        key: value for key, value in settings[0].items() if value is not None and len(_values(settings, key)) == 1
-    }
     target = {"model": str(shared.pop("model", "")), "settings": shared}
     order: dict[str, int] = {}
     points.sort(key=lambda point: (order.setdefault(_series(point), len(order)), point.load.level or 0))
@@ -81,8 +85,12 @@ def _values(facts: list[dict[str, Any]], key: str) -> set[str]:
     return {repr(each[key]) for each in facts if each.get(key) is not None}
 
 
+def _keys(facts: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for each in facts for key, value in each.items() if value is not None))
+
+
 def _varying(facts: list[dict[str, Any]]) -> list[str]:
-    return [key for key in dict.fromkeys(key for each in facts for key in each) if len(_values(facts, key)) > 1]
+    return [key for key in _keys(facts) if len(_values(facts, key)) > 1]
 
 
 def _with_config(points: list[Point], key: str, facts: list[dict[str, Any]]) -> list[Point]:

@@ -28,7 +28,20 @@ def read(path: Path) -> list[Run]:
     with open_table(path, COLUMNS) as table:
         if table.column("Concurrency", "Request Rate") is None or table.column("Inferences/Second") is None:
             raise InputError("It lacks Inferences/Second, or the load: Concurrency or Request Rate.")
-        return [Run(point=_point(table, row)) for row in islice(table, MAX_RUNS + 1)]
+        points = [_point(table, row) for row in islice(table, MAX_RUNS + 1)]
+    if table.short_line:
+        raise InputError(f"Line {table.short_line} has fewer cells than the header. The file was cut off.")
+    batch = _batch_size(min(points, key=lambda point: point.load.level or 0)) if points else 1
+    for point in points:
+        point.metrics["request_rps"] = point.metrics["inputs_per_s"] / batch
+    return [Run(point=point) for point in points]
+
+
+def _batch_size(lightest: Point) -> int:
+    """An inference is one sample of a batch. The size is not stated, but a load that is kept up with implies it."""
+    latency_s = (lightest.figure("e2e_ms.mean") or lightest.figure("e2e_ms.p50") or 0) / 1000
+    asked_rps = lightest.load.rate or (latency_s and (lightest.load.level or 0) / latency_s)
+    return max(1, round(lightest.metrics["inputs_per_s"] / asked_rps)) if asked_rps else 1
 
 
 def _point(table: Table, row: Row) -> Point:
@@ -49,19 +62,15 @@ def _point(table: Table, row: Row) -> Point:
 
     stages = milliseconds(*_STAGES)
     e2e = {name[:3]: value for name, value in milliseconds(*(f"p{p} latency" for p in (50, 90, 95, 99))).items()}
+    if list(e2e.values()) != sorted(e2e.values()):
+        raise InputError(f"In line {row[0]} a higher percentile has a lower latency. The file was cut off or edited.")
     # The network's share is what the other stages leave of the mean, unless they leave nothing.
     if mean := milliseconds("Avg latency").get("Avg latency") or (stages.get(_NETWORK) and sum(stages.values())):
         e2e["mean"] = mean
     concurrency, rate = cell("Concurrency"), cell("Request Rate", whole=False)
-    inferences = cell("Inferences/Second", whole=False) or 0
-    # An inference is one sample of a batch. The batch size is not stated, but the load implies the request rate.
-    latency_s = (e2e.get("mean") or e2e.get("p50") or 0) / 1000
-    batch = max(
-        1, round(inferences * latency_s / concurrency if concurrency else inferences / (rate or inferences or 1))
-    )
     return Point(
         load=load("concurrency", concurrency) if rate is None else load("rate", rate),
-        metrics={"e2e_ms": e2e, "request_rps": inferences / batch, "inputs_per_s": inferences},
+        metrics={"e2e_ms": e2e, "inputs_per_s": cell("Inferences/Second", whole=False) or 0},
         server={"mean_queue_ms": stages["Server Queue"]} if "Server Queue" in stages else {},
         client=other_figures(stages_ms=stages, response_throughput=cell("Response Throughput", whole=False)),
     )

@@ -2,9 +2,12 @@
 
 import difflib
 import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec import structs
 
 from infermeter._io.table import Row, Table, column_name, open_table
 from infermeter._model.errors import InputError
@@ -24,9 +27,9 @@ _COUNTS = ("requests", "ok", "failed", "cancelled")
 _SETTINGS = ("model", "engine", "gpu")
 _TEXTS = ("kind", "cohort", "valid", "complete", "arrival", *_SETTINGS)
 _NUMBERS = (*SHAPES, *LENGTHS, *_COUNTS, "client_rate", "max_in_flight")
-_DERIVED = re.compile(
-    r"(slo|spread|errors|server)\..+|.+\.max_error|warnings|pareto|repeats|sent"
-)  # our export writes these
+# Our export writes these.
+_DERIVED = re.compile(r"(slo|spread|errors|server)\..+|.+\.max_error|warnings|pareto|repeats|sent")
+_QUANTITY = re.compile(r"\d[\d.,' ]*(ms|s|%)?")
 _NOT_STATED = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none", "?")
 _FIGURES = {column_name(key): (key, 1) for key in DISTRIBUTIONS | TOTALS}
 _FIGURES |= {column_name(key[:-2] + "s"): (key, 1000) for key in DISTRIBUTIONS if key.endswith("_ms")}
@@ -43,11 +46,26 @@ def read(path: Path) -> list[Run]:
     with open_table(path, (*COLUMNS, *SHAPES[3:])) as table:
         columns = {place: found for place, cell in enumerate(table.header) if (found := _column(table, cell))}
         _check_header(table, list(columns.values()))
-        rows = (row for row in table if not _is_remark(table, row))
-        runs = [_run(table, row, columns) for row in islice(rows, MAX_RUNS + 1)]
-    if not runs:
+        rows = list(islice((row for row in table if not _is_remark(table, row)), MAX_RUNS + 1))
+    if not rows:
         raise InputError(f"{path} has a header but no rows of figures.")
-    return runs
+    first, *others = (_run(table, row, columns) for row in rows)
+    return [structs.replace(first, notes=[*_doubts(table, rows, columns), *first.notes]), *others]
+
+
+def _doubts(table: Table, rows: list[Row], columns: dict[int, _Column]) -> Iterator[Note]:
+    """What may have been meant as a figure, and was lost."""
+    unread = [
+        repr(column.name)
+        for place, column in columns.items()
+        if column.part == "label" and any(_QUANTITY.fullmatch(cells[place].strip()) for _, cells in rows)
+    ]
+    if unread:
+        message = f"{table.path.name}: the numbers under {', '.join(unread)} were not read as figures."
+        yield Note("unread_columns", f"{message} Name a figure by its key, such as output_tps; a setting config.NAME.")
+    if table.short_line == rows[-1][0]:
+        message = f"{table.path.name}, line {table.short_line}: the last row has fewer cells than the header."
+        yield Note("short_last_row", f"{message} If the file was cut off, its last number may be too.")
 
 
 def _column(table: Table, cell: str) -> _Column | None:

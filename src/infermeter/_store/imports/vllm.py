@@ -37,6 +37,7 @@ TOTALS = {
     "total_audio_frames": "total_audio_frames",
     "audio_throughput": "audio_throughput",
 }
+OTHER = ("max_output_tokens_per_s", "max_concurrent_requests", "total_audio_duration_s")
 _STATISTIC = re.compile(r"(mean|median|std|p\d+(?:\.\d+)?)_(.+)")
 _NOT_LABELS = ("date", "model_id", "tokenizer_id", "request_rate", "burstiness", "endpoint_type", "kind")
 _HTTP_STATUS = {status.phrase: status.value for status in HTTPStatus if status >= 400}
@@ -59,15 +60,16 @@ def read(document: dict[str, Any]) -> list[Run]:
         metrics = {name: value for name, value in metrics.items() if name not in ("ttft_ms", "tpot_ms", "itl_ms")}
     metrics["audio_throughput"] = metrics["audio_throughput"] or number(document, "rtfx")
     acceptance = number(document, "spec_decode_acceptance_rate", scale=0.01)
-    peaks = {key: number(document, key) for key in ("max_output_tokens_per_s", "max_concurrent_requests")}
     point = Point(
         load=arrival_load(document, planned),
         requests=counts(ok, failed),
         errors=_errors(document),
         metrics=metrics,
         server={} if acceptance is None else {"spec_acceptance_rate": acceptance},
-        client=other_figures(**peaks),
+        client=other_figures(**{key: number(document, key) for key in OTHER}),
         slo=goodput(number(document, "request_goodput", "request_goodput:"), metrics["request_rps"], ok, failed),
+        valid=False if document.get("valid") is False else None,
+        complete=document.get("complete") is not False,
     )
     ramp = "The rate was ramped, so the point has no one level. Measure each rate alone to put it on a curve."
     return [
