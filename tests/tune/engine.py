@@ -20,9 +20,19 @@ if fate in ("oom", "typo"):
 def reply(request):
     if request.number >= 2 and fate == "dies":
         os._exit(7)
+    if request.json.get("max_tokens") == 99:
+        return whole({"error": "too long"}, 400)
     stuck = fate == "stalls" or (fate == "held" and Path(folder, "hold").exists())
     return [600.0] if request.number >= 2 and stuck else obliging(request)
 
 
-with Mock(reply, {"/health": whole({}, 503 if fate == "never_ready" else 200)}, port=int(port)):
+with Mock(
+    reply,
+    {
+        "/health": whole(
+            {},
+        )
+    },
+    port=int(port),
+):
     time.sleep(600)

@@ -9,7 +9,7 @@ from infermeter._model.load import Extent, Load
 from infermeter._model.profile import Profile, parse_profile
 from infermeter._model.result import Counts, Point, SloVerdict
 from infermeter._model.spec import Spec
-from infermeter._model.study import Study
+from infermeter._model.study import FailedTrial, Study
 from infermeter._model.workload import parse_workloads
 from infermeter._simulator.simulate import simulate
 from infermeter._studies.tune.search import search
@@ -50,6 +50,27 @@ def test_the_recommendation_meets_the_slo_and_names_its_ties():
     assert ([(found.point, found.ties) for found in study.recommended], study.ties) == ([(1, [2])], [2])
     study, findings = conclude(mark_fronts(points[3:], Study()), Study(), lambda _: "serve")
     assert (study.recommended, findings[0].code) == ([], "no_setting")
+
+
+def test_a_setting_that_crashed_later_is_on_no_front():
+    points = [point(10, 100, config={"n": 1}), point(5, 200, config={"n": 2})]
+    for cause, marks in {"out_of_memory": [True, False], "all_failed": [False, True]}.items():
+        study = Study(failed=[FailedTrial(config={"n": 2}, cause=cause, message="")])
+        assert [marked.pareto for marked in mark_fronts(points, study)] == marks
+
+
+def test_a_faster_setting_that_the_client_could_not_follow_is_named():
+    points = [point(10, 100 * n, config={"n": n}, valid=n == 2) for n in (1, 2, 3)]
+    study, findings = conclude(mark_fronts(points, Study()), Study(), lambda _: "serve")
+    assert (study.recommended[0].point, "n=3 may be better" in findings[1].message) == (1, True)
+    assert len(conclude(mark_fronts(points[:2], Study()), Study(), lambda _: "serve")[1]) == 1
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel", "--tensor-parallel-size", "--tp_size"])
+def test_gpus_are_counted_under_an_engines_own_flag_too(tmp_path, name):
+    (tmp_path / "study.yaml").write_text(f"engines: [simulated]\nspace: {{{name}: [1, 2]}}")
+    plan = read_study(tmp_path / "study.yaml")
+    assert [plan.config(candidate)["gpus"] for candidate in plan.candidates] == [1, 2]
 
 
 STUDY = """

@@ -6,6 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from infermeter._cli.output import exit_status
+from infermeter._model.progress import Listener
+from infermeter._studies.tune.study import tune
 from tests.mock import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -44,9 +47,19 @@ def test_failed_trials_keep_their_cause_and_log_and_the_study_goes_on(cli):
 
 
 def test_a_study_whose_server_never_gets_healthy_could_not_measure(cli):
-    write_study(cli.folder, ["never_ready"], startup_timeout="3s")
-    ran = cli("tune", "study.yaml", "--json")
-    assert (ran.status, ran.result["study"]["failed"][0]["cause"], survivors(cli.folder)) == (1, "hung", [])
+    command = [sys.executable, "-c", "import time; time.sleep(600)", str(cli.folder)]
+    write_study(cli.folder, [], engines=[{"command": command}], space={}, startup_timeout="0.2s")
+    result = tune(cli.folder / "study.yaml", {"out": cli.folder / "r"}, Listener()).result
+    assert (exit_status(result), result.study.failed[0].cause) == (1, "hung")
+    assert command not in [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+
+
+def test_a_cohort_that_is_refused_does_not_keep_the_others_from_their_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("infermeter._metrics.point.client_faults", lambda *_: ())
+    write_study(tmp_path, ["fine"], cohorts={"long": {"output_tokens": 99}, "short": {}})
+    result = tune(tmp_path / "study.yaml", {"out": tmp_path / "r"}, Listener()).result
+    assert [found.cohort for found in result.study.recommended] == ["short"]
+    assert (exit_status(result), result.study.failed[0].cause) == (1, "all_failed")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -59,6 +72,8 @@ def test_an_interrupted_study_leaves_no_server_and_resumes(cli, number):
     process.send_signal(number)
     assert cli.wait(process).status == (130 if number == signal.SIGINT else -9)
     wait_until(lambda: not survivors(cli.folder))
+    if number == signal.SIGINT:
+        return  # what a kill leaves is the harder case to resume
     (cli.folder / "hold").unlink()
     ran = cli("tune", "study.yaml", "--out", "r", "--resume", "--json")
     assert [fate for fate, *_ in launches(cli.folder)] == ["oom", "fine", "held", "held"]

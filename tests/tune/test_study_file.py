@@ -42,6 +42,11 @@ def test_any_command_takes_values_as_single_arguments(dry_run):
     assert [(line[1], line[-1]) for line in lines[1:]] == [("N=1", "8000"), ("N=2", "--fast"), ("N=2", "8000")]
 
 
+def test_false_switches_off_what_vllm_has_on_by_default(dry_run):
+    lines = dry_run("model: m\nengines: [vllm]\nspace: {--enable-prefix-caching: [true, false]}")
+    assert [line.split()[-1] for line in lines] == ["--enable-prefix-caching", "--no-enable-prefix-caching"]
+
+
 def test_values_are_quoted_for_the_shell_behind_ssh(dry_run):
     (line,) = dry_run("engines: [{command: 'ssh box serve {tag}'}]\nspace: {tag: ['a; b'], --x: ['c d']}")
     assert shlex.split(" ".join(shlex.split(line)[2:])) == ["serve", "a; b", "--x", "c d"]

@@ -19,6 +19,9 @@ def objectives(point: Point, study: Study) -> tuple[float, float] | None:
     sheds = (counts.failed or 0) > 0.01 * ((counts.ok or 0) + (counts.failed or 0))
     if latency is None or throughput is None or point.valid is False or not point.complete or sheds:
         return None
+    # Where only a cohort's requests were refused, the server itself was sound.
+    if any(trial.config == point.config and trial.cause != "all_failed" for trial in study.failed):
+        return None
     return latency, throughput / (point.config.get("gpus", 1) if study.per_gpu else 1)
 
 

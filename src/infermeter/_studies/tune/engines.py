@@ -137,4 +137,6 @@ def _as_flag(engine: Engine, preset: Preset | None, name: str, value: Value) -> 
         )
     if flag == "--tensor-split" and name == "tensor_parallel":
         return ["--split-mode", "none"] if value == 1 else ["--split-mode", "row", flag, ",".join("1" * int(value))]
+    if value is False and engine.preset == "vllm" and flag.startswith("--enable-"):
+        return [f"--no-{flag[2:]}"]  # left out, it would be vLLM's default, which is often on
     return [flag] * value if isinstance(value, bool) else [flag, str(value)]

@@ -114,7 +114,7 @@ class _Runner:
         )
         if study.failed:
             message = f"{len(study.failed)} of {len(self._tried)} settings failed; their logs are in logs/."
-            session.warn(Note("failed_trials" if points else "aborted", message))
+            session.warn(Note("failed_trials" if len(study.failed) < len(self._tried) else "aborted", message))
         if not session.complete:
             session.warn(Note("resume", f"To go on, add: --resume --out {shlex.quote(str(session.folder.path))}"))
         return session.finish(points=points, study=study, findings=findings)
@@ -126,18 +126,29 @@ class _Runner:
         self._session.begin()
         with launched(started, first, candidate.engine.health, log, plan.startup_timeout_s) as server:
             deadline = time.monotonic() + plan.trial_timeout_s
+            refusals = []
             for name, own in specs.items():
-                bench = Bench(
-                    self._session, targets[name], parse_telemetry(plan.cohorts[name]), [s.workload for s in own]
-                )
+                telemetry, workloads = parse_telemetry(plan.cohorts[name]), [spec.workload for spec in own]
                 try:
-                    with bench:
-                        for spec in own:
-                            self._measure_one(bench, spec, server, deadline)
-                except MeasurementError as error:
-                    if self._session.measured and self._session.measured[-1][0].warnings:
-                        raise  # a lost worker or a full disk is not this setting's fault
-                    raise server.error("hung" if "in time" in str(error) else "all_failed", str(error)) from None
+                    self._measure_cohort(
+                        Bench(self._session, targets[name], telemetry, workloads), own, server, deadline
+                    )
+                except TrialError as error:
+                    if error.cause != "all_failed":
+                        raise
+                    refusals.append(error)  # it may still serve the other cohorts
+            if refusals:
+                raise refusals[0]
+
+    def _measure_cohort(self, bench: Bench, specs: list[Spec], server: Server, deadline: float) -> None:
+        try:
+            with bench:
+                for spec in specs:
+                    self._measure_one(bench, spec, server, deadline)
+        except MeasurementError as error:
+            if self._session.measured and self._session.measured[-1][0].warnings:
+                raise  # a lost worker or a full disk is not this setting's fault
+            raise server.error("hung" if "in time" in str(error) else "all_failed", str(error)) from None
 
     def _measure_one(self, bench: Bench, spec: Spec, server: Server, deadline: float) -> None:
         def watch(record: Record) -> Ending | None:

@@ -22,7 +22,8 @@ from infermeter._model.units import parse_count, parse_levels, parse_number, par
 from infermeter._studies.tune.engines import Engine, Setting, Value, launch, preset_name
 
 MAX_SETTINGS = 100_000
-_COUNTS = ("serving_capacity", "batched_tokens", "tensor_parallel", "gpus")
+_COUNTS = ("serving_capacity", "batched_tokens", "gpus")
+_TENSOR_PARALLEL = re.compile(r"-*(tensor[-_]parallel|tp)([-_]size)?")  # our name, or an engine's own flag
 _NOT_PER_COHORT = ("out", "resume", "seed", "workers", "ray", "also_url", "wait_ready", "stop_if", "cohort")
 
 
@@ -45,7 +46,8 @@ class Candidate(NamedTuple):
 
     @property
     def gpus(self) -> int:
-        return int(self.setting.get("gpus") or self.engine.gpus * int(self.setting.get("tensor_parallel", 1)))
+        ranks = next((value for name, value in self.setting.items() if _TENSOR_PARALLEL.fullmatch(name)), 1)
+        return int(self.setting.get("gpus") or self.engine.gpus * int(ranks))
 
 
 class StudyPlan(NamedTuple):
@@ -137,7 +139,7 @@ def _values(name: str, given: object) -> list[Value]:
     values: list[Any] = given if isinstance(given, list) else [given]
     if not values or not all(isinstance(value, Value) for value in values):
         raise InputError(f"{place} takes a value, a list of values, or a range such as 8:256:x2.")
-    if name in _COUNTS:
+    if name in _COUNTS or _TENSOR_PARALLEL.fullmatch(name):
         values = [parse_count(value, place) for value in values]
     elif name == "memory_fraction" and max(parse_number(value, place) for value in values) > 1:
         raise InputError(f"{place} is a share, such as 0.9.")

@@ -1,6 +1,6 @@
 """What a study's points say: the front of each cohort, its ties, and the setting to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import structs
@@ -32,7 +32,28 @@ def conclude(points: list[Point], study: Study, command: Callable[[Point], str])
         equals = [place for place in fit if place != best and within_noise(points[place], points[best], study)]
         recommended.append(Recommendation(cohort=cohort, point=best, command=command(points[best]), ties=equals))
         findings.append(Note("recommended", _in_words(points[best], fit[best], len(equals), study)))
+        findings += _unranked([points[place] for place in pairs], fit[best][1], study)
     return structs.replace(study, ties=ties, recommended=recommended), findings
+
+
+def _unranked(points: list[Point], best_throughput: float, study: Study) -> Iterator[Note]:
+    """The fastest setting is the first that the client cannot keep up with, so its absence must not pass unsaid."""
+    rivals = [
+        (pair[1], point)
+        for point in points
+        if point.valid is False
+        and (pair := objectives(structs.replace(point, valid=None), study))
+        and pair[1] > best_throughput
+        and not (point.slo and any(rule.met is False for rule in point.slo.rules))
+    ]
+    if rivals:
+        throughput, point = max(rivals, key=lambda rival: rival[0])
+        yield Note(
+            "unranked",
+            f"Cohort {point.cohort}: {describe(point.config)} may be better. It gave {throughput:,.1f} against "
+            f"{best_throughput:,.1f}, but is not ranked, because the client did not keep up. Measure again with "
+            "more --workers or on a quieter machine.",
+        )
 
 
 def describe(config: dict[str, Any]) -> str:
