@@ -139,6 +139,8 @@ def test_an_imported_range_of_two_repeats_gives_an_interval():
         ("ttft.p97>+10%", "Unknown statistic"),
         ("ttft.p95>10ms", "change in percent"),
         ("output_tps<5%", "'output_tps<-5%'"),
+        ("output_tps>5%", "'output_tps<-5%'"),
+        ("decode_tps.p50>5%", "'decode_tps.p50<-5%'"),
         ("output_tps<-100%", "never"),
     ],
 )

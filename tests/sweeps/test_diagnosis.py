@@ -43,6 +43,12 @@ def test_the_cause_is_the_one_built_into_the_server(server, lengths, cause, with
     assert list(told([structs.replace(found, server={}) for found in points])) == ["saturated", without_telemetry]
 
 
+def test_the_seats_are_counted_while_the_full_load_is_on():
+    asked = [spec(level=level, lengths=(8, 32), extent=Extent(requests=3 * level)) for level in (4, 8, 12)]
+    points = [structs.replace(simulate(one, Profile(max_seqs=8, sequence_ms=0)), server={}) for one in asked]
+    assert "about 8 are served at once" in told(points)["queueing"]
+
+
 def test_the_knee_is_found_in_fine_steps_and_marked():
     points = mark_knees(swept(Profile(max_seqs=8), (16, 16), levels=range(1, 15)))
     assert [found.load.level for found in points if found.knee] == [8]

@@ -125,6 +125,19 @@ def test_a_client_that_fell_behind_decides_only_what_it_cannot_have_caused(level
     assert judge(point).met is met
 
 
+@pytest.mark.parametrize(("lag_ms", "met"), [(5, False), (5000, None)])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        spec(level=16, lengths=(8, 10), slo=["e2e<150ms"]),
+        spec("rate", 100, lengths=(8, 10), slo=["e2e.p95<60s"], arrival="constant", extent=Extent(duration_s=3)),
+    ],
+)
+def test_late_reads_do_not_excuse_a_queue_or_requests_far_past_their_bound(asked, lag_ms, met):
+    late = {"valid": False, "warnings": [Note("client_read_late", "")], "client": {"loop_lag_max_ms": lag_ms}}
+    assert judge(structs.replace(simulate(asked, EIGHT_SLOTS), **late)).met is met
+
+
 @pytest.mark.parametrize(
     ("rule", "status", "after"),
     [("e2e.p95<150ms", "ok", 12), ("e2e<150ms", "ok", 5), ("e2e.mean<150ms", "ok", 31), ("errors<10%", "failed", 22)],

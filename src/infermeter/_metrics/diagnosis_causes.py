@@ -123,7 +123,9 @@ def from_latencies(points: list[Point], knee: Point) -> Note | None:
     if not all(firsts):
         return Note("queueing", f"Beyond {knee.load}, more load only makes each request take longer.{hint}")
     # By Little's law, from the time that a request takes once it has left the queue.
-    running = (_per_second(top) or 0) * (ends[1] - firsts[1] + (_typical(points[0], "ttft_ms") or 0)) / 1000
+    steady, tokens = top.figure("steady_output_tps"), _typical(top, "output_tokens")
+    rate = steady / tokens if steady and tokens else _per_second(top) or 0  # ramp-up and drain leave seats empty
+    running = rate * (ends[1] - firsts[1] + (_typical(points[0], "ttft_ms") or 0)) / 1000
     served = f", while about {running:.0f} are served at once" if running >= 1 else ""
     return Note(
         "queueing",

@@ -43,8 +43,8 @@ def judge(point: Point) -> Trial:
         faults = {note.code for note in point.warnings if note.code.startswith("client_")} - {"client_overhead"}
         # A late read moves a time by at most the loop's longest lag, and only ever lengthens TTFT and E2E.
         lag_ms = point.client.get("loop_lag_max_ms") or math.inf
-        sure = [_beyond_doubt(rule, lag_ms) for rule in rules if rule.met is met]
-        stands = all(sure) if met else any(sure)
+        sure = [_beyond_doubt(rule, point, lag_ms) for rule in rules if rule.met is met]
+        stands = all(sure) if met else any(sure) or bool(QUEUE in broken and queue_growth(point, lag_ms))
         if not stands or faults != {"client_read_late"}:
             return Trial(level=level, met=None, reason=f"the client did not keep up ({', '.join(sorted(faults))})")
     if met is None:
@@ -56,10 +56,15 @@ def judge(point: Point) -> Trial:
     return Trial(level=level, met=met, broke=list(broken), reason=reason, abandoned=bool(broken) and not point.complete)
 
 
-def _beyond_doubt(rule: RuleVerdict, lag_ms: float) -> bool:
+def _beyond_doubt(rule: RuleVerdict, point: Point, lag_ms: float) -> bool:
     if rule.key == ERRORS or rule.value is None or (rule.met and rule.key.partition(".")[0] in FROM_THE_PLAN):
         return True
-    return rule.unit == "ms" and not rule.per_request and abs(rule.value - rule.bound) > lag_ms
+    if rule.unit != "ms" or not rule.per_request:
+        return rule.unit == "ms" and abs(rule.value - rule.bound) > lag_ms
+    # A percentile within the required share that is far past the bound shows too many misses.
+    required = 100 * ((point.slo and point.slo.required) or 0)
+    values = (point.figure(f"{rule.key}.p{percent}") or 0 for percent in (50, 90, 95, 99) if percent <= required)
+    return rule.met is False and max(values, default=0) > rule.bound + lag_ms
 
 
 def describe(rule: RuleVerdict) -> str:
@@ -71,12 +76,13 @@ def describe(rule: RuleVerdict) -> str:
     return f"{value} breaks {rule.rule}"
 
 
-def queue_growth(point: Point) -> str | None:
-    """In an open loop, the evidence that requests arrive faster than they are served."""
+def queue_growth(point: Point, doubt_ms: float = 0.0) -> str | None:
+    """In an open loop, the evidence that requests arrive faster than they are served. `doubt_ms` of delay is none."""
     if point.load.rate is None:
         return None
-    if (point.figure("wait_ms.max") or 0) > 20 and any(note.code == "rate_not_held" for note in point.warnings):
-        return f"requests fell behind their schedule, by up to {brief(point.figure('wait_ms.max') or 0)} ms"
+    wait_ms = point.figure("wait_ms.max") or 0  # late reads add up in it, so no doubt is small enough
+    if wait_ms > 20 and not doubt_ms and any(note.code == "rate_not_held" for note in point.warnings):
+        return f"requests fell behind their schedule, by up to {brief(wait_ms)} ms"
     sampled = [request for request in (point.charts.requests if point.charts else ()) if request[3]]
     sampled = sampled[len(sampled) // 10 :]  # an idle server serves the first ones sooner
     if len(sampled) < _FEWEST_REQUESTS:
@@ -89,7 +95,7 @@ def queue_growth(point: Point) -> str | None:
         rising = all(later > _GROWTH / 2 * took for later, took in zip(np.diff(levels), np.diff(times), strict=True))
         fit = float(np.corrcoef(sent, delays)[0, 1])
         clear = fit > 0 and fit**2 * (len(sent) - 2) > _CLEAR_T**2 * (1 - fit**2)
-        if rising and clear and levels[2] - levels[0] > _GROWTH * (times[2] - times[0]):
+        if rising and clear and levels[2] - levels[0] > _GROWTH * (times[2] - times[0]) + doubt_ms / 1e3:
             name = name if point.metrics.get("ttft_ms") else "latency"
             return f"the queue kept growing ({name} rose from {brief(1e3 * levels[0])} to {brief(1e3 * levels[2])} ms)"
     return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from infermeter._metrics.statistics import MOST_REPEATS, Shift, as_change, repeats_to_resolve
 from infermeter._model.comparison import Gate
 from infermeter._model.errors import InputError
-from infermeter._model.figures import DISTRIBUTIONS
+from infermeter._model.figures import DISTRIBUTIONS, FIGURES
 from infermeter._model.result import Counts
 from infermeter._model.slo import ERRORS, parse_figure
 from infermeter._model.sweep import require_statistic
@@ -35,8 +35,10 @@ def parse_bound(text: str) -> Bound:
     metric, statistic = parse_figure(name, statistic, place)
     require_statistic(metric, statistic, place, needed=metric in DISTRIBUTIONS)
     change = float(sign + number) / 100
-    if operator == "<" and not sign and change:
-        raise InputError(f"{place} needs a sign. A fall of more than {number}% is '{name}<-{number}%'.")
+    # 'output_tps>5%' is meant as "5% worse", and would let every regression through.
+    if not sign and change and (operator == "<" or (metric in FIGURES and FIGURES[metric].better == "higher")):
+        figure = f"{name}.{statistic}" if statistic else name
+        raise InputError(f"{place} needs a sign. A fall of more than {number}% is '{figure}<-{number}%'.")
     if not -1 < change < math.inf or (metric == ERRORS and (operator == "<" or change < 0)):
         raise InputError(f"{place} can never be a regression. Write it as in 'output_tps<-5%' or 'errors>+1%'.")
     return Bound(compact, f"{metric}.{statistic}" if statistic else metric, operator == ">", change)
