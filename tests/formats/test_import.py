@@ -18,6 +18,8 @@ HEADER = "concurrency,input_tokens,output_tokens"
         "\ufeffA vendor's page\r\n\r\n"
         "Concurrency;Input tokens;Output tokens;Requests;Output TPS;TTFT (s);TTFT_ms.P95\r\n"
         "8;1.024;100;n/a;1.500,5;0,25;0,4 s\r\n;;\r\nSource: their blog\r\n",
+        "| concurrency | input_tokens | output_tokens | output_tps | ttft_ms | ttft_ms.p95 |\n"
+        "| --- | ---: | ---: | :-: | --- | --- |\n| 8 | 1,024 | 100 | 1,500.5 | 250 ms | 400 ms |\n",
     ],
 )
 def test_a_typed_in_table(imported, text):

@@ -164,3 +164,8 @@ def test_perf_analyzer_counts_samples_and_microseconds(imported, delimiter):
 def test_perf_analyzer_has_one_batch_size_even_where_the_server_falls_behind(imported):
     result = imported("Request Rate,Inferences/Second,p50 latency\n10,40,900\n100,120,90000\n")
     assert [point.figure("request_rps") for point in result.points] == [10, 30]
+
+
+def test_the_errors_that_vllm_bench_saves_keep_their_class(imported):
+    run = vllm_run(num_prompts=2, completed=1, errors=["", "http_503: busy"])
+    assert imported(run).points[0].errors == {"http_503": 1}

@@ -56,6 +56,7 @@ def test_flags_become_those_of_run(flags, expected):
         ({"dataset_name": "sharegpt"}, "needs --dataset-path"),
         ({"endpoint": "/v1/chat/completions"}, "--backend openai speaks to /v1/completions"),
         ({"random_range_ratio": 1}, "must be below 1"),
+        ({"top_p": float("nan")}, "--top-p takes a finite number"),
         ({"num_prompts": 0}, "--num-prompts"),
         ({"request_rate": "fast"}, "--request-rate"),
     ],

@@ -313,6 +313,8 @@ def _range_ratios(flags: VllmFlags) -> tuple[float, float]:
 def _extra_body(flags: VllmFlags, dataset: str, api: str) -> str | None:
     body: dict[str, Any] = {"temperature": 0.0} if flags.get("backend") == "openai-chat-omni" else {}
     body |= {name: flags.get(name) for name in _SAMPLING if name in flags}
+    if name := next((name for name, value in body.items() if not math.isfinite(value)), None):
+        raise InputError(f"--{name.replace('_', '-')} takes a finite number, not {body[name]}.")
     if api == "completions" and "logprobs" in flags:
         body["logprobs"] = flags["logprobs"]
     if api in ("chat", "completions", "responses") and dataset not in ("random", "timed_trace"):

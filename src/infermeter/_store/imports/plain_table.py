@@ -113,9 +113,10 @@ def _check_header(table: Table, columns: list[_Column]) -> None:
 
 
 def _is_remark(table: Table, row: Row) -> bool:
-    """A footnote, or the header again where two tables were pasted together."""
+    """A footnote, Markdown's rule under the header, or the header again where two tables were pasted together."""
     cells = [cell.strip() for cell in row[1] if cell.strip()]
-    return cells == list(filter(None, table.header)) or (len(cells) == 1 and not cells[0][0].isdigit())
+    footnote, rule = len(cells) == 1 and not cells[0][0].isdigit(), not "".join(cells).strip("-:")
+    return footnote or rule or cells == list(filter(None, table.header))
 
 
 def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:

@@ -41,6 +41,7 @@ OTHER = ("max_output_tokens_per_s", "max_concurrent_requests", "total_audio_dura
 _STATISTIC = re.compile(r"(mean|median|std|p\d+(?:\.\d+)?)_(.+)")
 _NOT_LABELS = ("date", "model_id", "tokenizer_id", "request_rate", "burstiness", "endpoint_type", "kind")
 _HTTP_STATUS = {status.phrase: status.value for status in HTTPStatus if status >= 400}
+_HTTP_STATUS |= {f"http_{status}": status for status in range(400, 600)}  # as vllm-bench writes them
 
 
 def looks_like(document: Any) -> bool:
