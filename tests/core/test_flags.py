@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
@@ -15,9 +16,11 @@ from infermeter._cli.config import arguments_by_key, schema, with_config
 from infermeter._cli.invoke import command_app, invoke
 from infermeter._cli.main import COMMANDS
 from infermeter._model.errors import InputError
+from infermeter._model.flags import RunFlags
+from infermeter._model.given import checked_flags
 from infermeter._model.slo import parse_rule
 from infermeter._model.target import parse_target
-from infermeter._model.units import parse_levels, parse_seconds
+from infermeter._model.units import parse_count, parse_levels, parse_seconds
 from tests.mock import Mock
 
 
@@ -103,6 +106,13 @@ def test_any_text_is_parsed_or_refused(parts):
         ("--slo tftt.p95<1s", "Did you mean 'ttft'"),
         ("--slo ttft.p95<500", "needs a unit"),
         ("--slo ttft.p95<500mss", "Did you mean 'ms'"),
+        ("--slo errors<0.01", "write 1% or 0.01%"),
+        ("--slo ttft<1s,e2e<2s", "its own --slo"),
+        ("--rate 1e-320", "past the limit"),
+        ("--clients 1 --client-rate 1e300", "past the limit"),
+        ("--connect-timeout 1e30", "past the limit"),
+        ("--duration 1h30", "takes a time"),
+        ("--model \udcff", "not UTF-8"),
         ("--extra-body [1]", "JSON object"),
         ("--header nocolon", "Name: value"),
         ("--header A:b\rX:y", "line break"),
@@ -159,6 +169,24 @@ def test_a_config_file_stands_for_flags(config):
 def test_flags_override_the_file_and_a_load_shape_replaces_its_shape(config):
     words = with_config(command_app("run"), ["other:2", "--slo", "e2e<1s", f"--config={config}", "--burst", "3"])
     assert [word for word in words if word.startswith(("--rate", "--arrival", "--slo=", "localhost"))] == []
+
+
+def test_a_file_may_list_headers_as_mappings_and_name_the_home_folder(config):
+    config.write_text("header:\n  - X-A: 1\n  - 'X-B: 2'\nout: ~/r\n")
+    words = with_config(command_app("run"), ["--config", str(config)])
+    assert words == ["--header=X-A: 1", "--header=X-B: 2", f"--out={Path.home()}/r"]
+
+
+def test_python_values_stand_for_flags():
+    given = {"concurrency": np.array([1, 2]), "requests": np.int64(3), "out": "~/r", "slo": "e2e<1s"}
+    flags = {"concurrency": "1,2", "requests": 3, "out": Path.home() / "r", "slo": ["e2e<1s"]}
+    assert checked_flags(given, RunFlags, "run()") == flags
+    with pytest.raises(InputError, match="extra_body has the wrong type"):
+        checked_flags({"extra_body": {"stop": {"a"}}}, RunFlags, "run()")
+
+
+def test_a_long_seed_is_not_rounded():
+    assert parse_count(2**53 + 1, "--seed") == 2**53 + 1
 
 
 def test_an_unknown_key_names_the_nearest(config):

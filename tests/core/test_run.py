@@ -1,15 +1,23 @@
 """`infermeter run` as a user runs it. Assertions are on counts, or on times that noise can only make longer."""
 
+import contextlib
 import json
 import resource
+import select
 import shlex
 import socket
 import ssl
 
 import pytest
 import trustme
+from msgspec import structs
 
 import infermeter
+from infermeter._driver.clock import UserClock
+from infermeter._driver.connection import Connection
+from infermeter._driver.pools import find_route
+from infermeter._model.target import parse_target
+from infermeter._store.folder import read_records
 from tests.mock import CLOSE, DONE, Mock, delta, ending, event, obliging, stream, tokens, whole
 
 QUICK = ("--model", "m", "--no-probe", "--warmup", 0, "--json")
@@ -251,3 +259,32 @@ def test_the_python_api_measures_saves_and_loads(tmp_path):
             infermeter.run(mock.url, slo=3)
     assert result.points[0].figure("output_tokens.mean") == 5
     assert infermeter.load_result(tmp_path / "r").points[0].metrics == result.points[0].metrics
+
+
+def test_a_body_that_outlasts_its_end_marker_costs_neither_the_request_nor_the_validity(tmp_path):
+    with Mock(lambda _: stream(delta(content="a"), ending(1), *[b": ping\n\n", 0.02] * 30_000)) as mock:
+        result = infermeter.run(mock.url, model="m", no_probe=True, warmup=0, requests=3, timeout=10, out=tmp_path)
+    assert result.points[0].requests.ok == 3
+    assert all(record.end_us > 200_000 for record in read_records(tmp_path))  # or it would be the next one's lag
+
+
+def test_a_tls_close_that_comes_with_the_last_bytes_ends_the_stream():
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        target = parse_target(f"https://127.0.0.1:{listener.getsockname()[1]}", {})
+        route, sock = find_route(structs.replace(target, insecure=True), target.endpoints[0])
+        connection, incoming, outgoing = Connection(route, 0, UserClock(), sock), ssl.MemoryBIO(), ssl.MemoryBIO()
+        server = context.wrap_bio(incoming, outgoing, server_side=True)
+        with sock, listener.accept()[0] as far:
+            for _ in connection.set_up:
+                if select.select([far], [], [], 0.01)[0]:
+                    incoming.write(far.recv(2**16))
+                    with contextlib.suppress(ssl.SSLWantReadError):
+                        server.do_handshake()
+                    far.sendall(outgoing.read())
+            incoming.write(far.recv(2**16))
+            server.write(b"last")
+            with contextlib.suppress(ssl.SSLWantReadError):
+                server.unwrap()
+            assert connection.decrypt(outgoing.read()) == b"last" and connection.hung_up()

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,7 +34,7 @@ def play(*reads, head=HEAD, asked=None, **flags):
             exchange.receive(data, ms * 1_000_000)
         exchange.finish(hung_up=not exchange.parser.complete)
     except ReplyError as error:
-        record.status, record.error, record.message = "failed", error.kind, str(error)
+        record.status, record.error, record.message = "failed", exchange.blame(error).kind, str(error)
     exchange.fill(record)
     return record, exchange
 
@@ -190,8 +191,47 @@ def test_an_http_error_keeps_the_servers_words():
     assert (record.error, record.message) == ("http_503", "busy")
 
 
-def test_an_endless_head_is_cut_off():
-    assert play(*[(1, b"a" * 2**16)] * 20, head=b"HTTP/1.1 200 OK\r\nX: ")[0].error == "bad_http"
+@pytest.mark.parametrize("rest", [b"Content-Encoding: br\r\n\r\nx", b"Transfer-Encoding: chunked\r\n\r\nzz"])
+def test_an_error_status_stands_although_its_body_is_unreadable(rest):
+    assert play(head=b"HTTP/1.1 503 X\r\n" + rest)[0].error == "http_503"
+
+
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\n", raw(stream(A)).removesuffix(b"\r\n")])
+def test_an_endless_header_or_trailer_is_cut_off(start):
+    assert play(*[(1, b"a" * 2**16)] * 20, head=start + b"X: ")[0].error == "bad_http"
+
+
+WHOLE = b'{"choices": [{"message": {"content": "a"}}]}'
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        [HEAD.replace(b"\r", b""), A + DONE],
+        [raw(stream(A, DONE, headers="Content-Length: 0\r\n"))],
+        [raw(stream(A, DONE)).replace(b"\r\ndata", b" \r\ndata")],
+        [raw(stream(A, DONE)).replace(b"\r\n0\r\n", b"\r\nzz\r\n")],
+        [HEAD + A + DONE, b"event: error\ndata: closed\n\n"],
+        [raw(whole(b"\xef\xbb\xbf" + WHOLE))],
+        [raw(whole(WHOLE)) + raw(whole(b"idle", 408))],
+    ],
+)
+def test_loose_framing_and_what_follows_the_end_do_not_fail_a_reply(reads):
+    record, exchange = play(*enumerate(reads), head=b"")
+    assert (record.message, exchange.reader.text) == (None, "a")
+
+
+def test_half_a_character_can_be_stored_and_sent_again():
+    half = b'data: {"choices":[{"delta":{"content":"a\\ud83d"},"finish_reason":"\\udc00"}]}\n\n'
+    record, exchange = play((1, half))
+    assert (exchange.reader.text, record.finish_reason) == ("a?", "?")
+    failed, _ = play(head=raw(whole(b'{"error": "no \\ud83d"}', 500)))
+    assert b'"no ?"' in msgspec.json.encode(failed)
+
+
+def test_a_key_in_garbage_is_not_cut_before_it_can_be_hidden():
+    key = "sk-" + "7" * 600
+    assert key in play(head=b"echo: " + key.encode())[0].message
 
 
 @given(st.lists(st.binary(min_size=1), max_size=5), st.sampled_from([b"", HEAD, HEAD + b"data: ", HEAD + b"{"]))

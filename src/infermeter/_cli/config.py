@@ -1,6 +1,6 @@
 """--config: a YAML file that stands for a command's flags. It becomes words, so both are parsed alike."""
 
-import json
+import os
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -9,6 +9,7 @@ from cyclopts import App, Argument
 
 from infermeter._io.text import read_yaml
 from infermeter._model.errors import InputError, unknown
+from infermeter._model.given import as_items, as_one
 
 # A flag of such a set on the command line replaces the whole set in the file.
 _ALTERNATIVES = (
@@ -63,11 +64,13 @@ def to_words(settings: dict[str, Any], arguments: dict[str, Argument], place: st
                 raise InputError(f"{place}: {key} is a switch, so it takes true or false.")
             words += [name] * value
             continue
-        if isinstance(value, dict):
-            value = [f"{k}: {v}" for k, v in value.items()] if _repeats(argument.hint) else json.dumps(value)
-        items = [str(item) for item in (value if isinstance(value, list) else [value])]
-        for item in items if _repeats(argument.hint) else [",".join(items)]:
-            words.append(f"{name}={item}" if name.startswith("-") else item)
+        try:
+            items = [str(item) for item in (as_items(value) if _repeats(argument.hint) else [as_one(value)])]
+        except TypeError as error:
+            raise InputError(f"{place}: {key} has the wrong type. {error}.") from None
+        for item in items:
+            word = os.path.expanduser(item) if item.startswith("~/") else item  # as a shell would
+            words.append(f"{name}={word}" if name.startswith("-") else word)
     return words
 
 

@@ -43,8 +43,12 @@ def root_app(*names: str) -> App:
 
 
 def invoke(name: str, words: list[str]) -> int:
-    _remember_secrets([name, *words])
     try:
+        if re.search(r"[\ud800-\udfff]", "".join([name, *words])):
+            raise InputError(
+                "The command holds bytes that are not UTF-8. Check the terminal's or the script's encoding."
+            )
+        _remember_secrets([name, *words])
         root = root_app(name)
         try:
             return int(root([name, *with_config(root[name], words)], print_error=False, exit_on_error=False) or 0)

@@ -39,6 +39,7 @@ class Connection:
         "set_up",
         "since_ns",
         "sock",
+        "tls_closed",
         "unsent",
         "used",
     )
@@ -57,6 +58,7 @@ class Connection:
         self.exchange: Exchange | None = None
         self.unsent: memoryview | None = None
         self.used = False
+        self.tls_closed = False  # the server has said so, and may keep the socket open until we answer
         self.reads = self.merged_before = 0
         self._tls: ssl.SSLObject | None = None
 
@@ -88,18 +90,19 @@ class Connection:
         try:
             while self._incoming.pending or self._tls.pending():
                 if not (piece := self._tls.read(READ_SIZE)):
-                    return plain
+                    raise ssl.SSLZeroReturnError
                 plain += piece
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:
+            self.tls_closed = True
             return plain
         return plain or None
 
     def hung_up(self) -> bool:
         """Catches a close that the loop has not yet heard of."""
         try:
-            return not self.sock.recv(1, socket.MSG_PEEK)
+            return self.tls_closed or not self.sock.recv(1, socket.MSG_PEEK)
         except BlockingIOError:
             return False
         except OSError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import httptools
 
-from infermeter._driver.transport import Flight
+from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
 from infermeter._protocols.apis import APIS
@@ -36,28 +36,45 @@ class Exchange:
     def __init__(self, flight: Flight) -> None:
         self.flight = flight
         self.sent_ns = self.active_ns = 0
+        self.marked_ns = 0  # about when the API's end marker came, if the body outlasts it
         self.parser = ReplyParser()
         self.reader: Reader | None = None
         self.late_reads: list[tuple[int, int]] = []
         self._inflater: Inflater | None = None
-        self._head_bytes = 0
+        self._framing_bytes = 0  # since the last byte of the body
         self._plain_tries = _PLAIN_TRIES if flight.call.target.api in ("chat", "completions") else 0
 
     def receive(self, data: bytes, at_ns: int) -> int:
         """Return how many things the read held from its first output on: events, HTTP chunks, the body's end."""
         if at_ns > self.active_ns:  # stamps of different cores can be out of order by a hair
             self.active_ns = at_ns
-        parser = self.parser
         try:
-            parser.feed(data)
+            self.parser.feed(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            if not parser.complete:
-                raise ReplyError("bad_http", f"The reply is not HTTP ({error}): {data[:200]!r}") from None
-            parser.keep_alive = False
-        reader = self.reader or self._start_reading(len(data))
+            things = self._take_pieces(len(data))
+            if not (self.parser.complete or (self.reader and self.reader.ended)):
+                # Far more than a record keeps, so that a key in it is still whole when keys are hidden.
+                raise ReplyError("bad_http", f"The reply is not HTTP ({error}): {data[:4000]!r}") from None
+            self.parser.complete, self.parser.keep_alive = True, False
+            return things
+        return self._take_pieces(len(data))
+
+    def blame(self, error: ReplyError | None) -> ReplyError | None:
+        """An error status stands, whatever then goes wrong with its body."""
+        if error and self.parser.status >= 300 and error is not CANCELLED and error.kind != GAVE_UP:
+            return ReplyError(f"http_{self.parser.status}", str(error))
+        return error
+
+    def _take_pieces(self, size: int) -> int:
+        parser = self.parser
+        reader = self.reader or self._start_reading()
         pieces = parser.pieces
         if not (reader and pieces):
+            self._framing_bytes += size
+            if self._framing_bytes > MAX_HEAD_BYTES:
+                raise ReplyError("bad_http", f"The reply's head or framing went on past {MAX_HEAD_BYTES:,} bytes.")
             return 0
+        self._framing_bytes = 0
         at_us = (self.active_ns - self.sent_ns) // 1000
         chunks, things = reader.chunks, 0
         for piece in self._inflater.inflate(b"".join(pieces)) if self._inflater else pieces:
@@ -92,7 +109,7 @@ class Exchange:
                 if self.reader.cut_short and error.kind in ("bad_reply", "no_output"):
                     raise ReplyError("truncated", "The server hung up in the middle of the reply.") from None
                 raise
-        if self.flight.reused and not self._head_bytes:
+        if self.flight.reused and self.flight.first_byte_ns is None:
             raise ReplyError("closed_on_reuse", "The server closed a kept-alive connection instead of answering.")
         raise ReplyError("disconnected", "The server hung up instead of answering.")
 
@@ -107,14 +124,11 @@ class Exchange:
         if "x-infermeter-simulated" in self.parser.headers:
             record.flags.append("simulated")
 
-    def _start_reading(self, size: int) -> Reader | None:
+    def _start_reading(self) -> Reader | None:
         parser, call = self.parser, self.flight.call
-        if not self._head_bytes:
+        if self.flight.first_byte_ns is None:
             self.flight.first_byte_ns, self.flight.wire = self.active_ns, b""
-        self._head_bytes += size
         if not parser.status:
-            if self._head_bytes > MAX_HEAD_BYTES:
-                raise ReplyError("bad_http", f"The reply's head went on past {MAX_HEAD_BYTES:,} bytes.")
             return None
         if (encoding := parser.headers.get("content-encoding", "").lower()) not in ("", "identity"):
             self._inflater = Inflater(encoding, call.target.max_event_bytes)

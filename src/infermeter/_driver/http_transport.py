@@ -100,8 +100,11 @@ class HttpTransport:
                 streaming += active_ns > self._tidied_ns
             if lane and len(lane.times_ns) > _LONGEST_LANE:
                 self._close_lane(connection)
-            if reader and reader.ended and seen_ns - active_ns > _END_GRACE_NS:
-                self._end(connection)
+            if reader and reader.ended:
+                exchange.marked_ns = exchange.marked_ns or active_ns
+                if seen_ns - exchange.marked_ns > _END_GRACE_NS:
+                    exchange.active_ns = now_ns  # the wait was the server's doing, not a lag of the next send
+                    self._end(connection)
             elif error := exchange.flight.overdue(seen_ns, active_ns):
                 self._land(connection, error, now_ns)
         for connection in list(self._pools.opening):
@@ -198,6 +201,8 @@ class HttpTransport:
             return self._end(connection, hung_up=True)
         if exchange.parser.complete:
             self._end(connection)
+        elif connection.tls_closed:
+            self._end(connection, hung_up=True)
         elif clock.stamped and data is raw and not connection.unsent and (shape := exchange.plain_shape(data)):
             self._lanes[connection.fd] = Lane(connection.sock, shape)
         return None
@@ -278,7 +283,8 @@ class HttpTransport:
             exchange.finish(hung_up=hung_up)
         except ReplyError as error:
             return self._land(connection, error, perf_counter_ns() if hung_up else exchange.active_ns)
-        return self._land(connection, flight.overdue(exchange.active_ns, exchange.active_ns), exchange.active_ns)
+        whole_ns = exchange.marked_ns or exchange.active_ns
+        return self._land(connection, flight.overdue(whole_ns, whole_ns), exchange.active_ns)
 
     def _land(self, connection: Connection, error: ReplyError | None, end_ns: int) -> None:
         self._close_lane(connection)
@@ -292,4 +298,4 @@ class HttpTransport:
             self._pools.drop(connection)
         parser.close()
         self._ends += 1
-        self._landed(exchange.flight, end_ns, error, exchange.fill, exchange.reader)
+        self._landed(exchange.flight, end_ns, exchange.blame(error), exchange.fill, exchange.reader)

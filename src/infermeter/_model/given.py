@@ -20,15 +20,25 @@ def checked_flags(given: Mapping[str, Any], shape: type, place: str) -> Any:
         if value is None:
             continue
         hint, value = hints[name], os.fspath(value) if isinstance(value, os.PathLike) else value
-        if get_origin(hint) is list:
-            pairs = [f"{k}: {v}" for k, v in value.items()] if isinstance(value, dict) else value
-            value = [pairs] if isinstance(pairs, str) else pairs
-        elif isinstance(value, dict):
-            value = json.dumps(value)
-        elif isinstance(value, list | tuple | range):
-            value = ",".join(map(str, value))
+        value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays
         try:
-            flags[name] = Path(msgspec.convert(value, str)) if hint is Path else msgspec.convert(value, hint)
-        except msgspec.ValidationError as error:
+            value = as_items(value) if get_origin(hint) is list else as_one(value)
+            value = msgspec.convert(value, str if hint is Path else hint)
+        except (msgspec.ValidationError, TypeError) as error:
             raise InputError(f"{place}: {name} has the wrong type. {error}.") from None
+        flags[name] = Path(os.path.expanduser(value)) if hint is Path else value
     return flags
+
+
+def as_items(value: Any) -> list[Any]:
+    """A repeatable flag's values. A mapping, also inside a list, stands for `name: value` lines."""
+    if isinstance(value, dict):
+        return [f"{name}: {item}" for name, item in value.items()]
+    return [item for part in value for item in as_items(part)] if isinstance(value, list | tuple) else [value]
+
+
+def as_one(value: Any) -> Any:
+    """Any other flag's value: a mapping is JSON, and a list holds levels."""
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else value

@@ -120,14 +120,17 @@ def parse_loads(flags: LoadFlags, *, trace: bool = False) -> list[Load]:
         raise InputError("--clients needs --client-rate, the requests per second of each client.")
     flag = "speed" if shape == "trace" else shape
     levels = parse_levels(flags.get(flag, 1), f"--{flag}", whole=shape not in ("rate", "trace"))
-    if max(levels) > MAX_LEVEL:
-        raise InputError(f"--{flag} {max(levels):g} is past the limit of {MAX_LEVEL:,}.")
+    client_rate = parse_number(flags["client_rate"], "--client-rate") if "client_rate" in flags else None
+    for name, value in ((flag, max(levels)), (flag, min(levels)), ("client-rate", client_rate or 1)):
+        if not 1 / MAX_LEVEL <= value <= MAX_LEVEL:
+            limit = f"{MAX_LEVEL:,}" if value > 1 else f"{1 / MAX_LEVEL:f}"
+            raise InputError(f"--{name} {value:g} is past the limit of {limit}.")
     load = Load(
         shape=shape,
         level=None,
         arrival=_parse_arrival(flags.get("arrival", "poisson")) if shape == "rate" else None,
         max_in_flight=parse_count(flags["max_in_flight"], "--max-in-flight") if "max_in_flight" in flags else None,
-        client_rate=parse_number(flags["client_rate"], "--client-rate") if "client_rate" in flags else None,
+        client_rate=client_rate,
         stages=_parse_stages(flags["stages"]) if "stages" in flags else (),
     )
     return [structs.replace(load, level=level) for level in levels]

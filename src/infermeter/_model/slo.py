@@ -67,7 +67,7 @@ def parse_figure(name: str, statistic: str | None, place: str) -> tuple[str, str
         return metric, None
     if metric not in DISTRIBUTIONS:
         raise InputError(f"{place}: {name} is a single figure, so drop '.{statistic}'.")
-    statistic = {"median": "p50", "avg": "mean"}.get(statistic, statistic)
+    statistic = {"median": "p50", "avg": "mean", "p100": "max"}.get(statistic, statistic)
     if statistic not in ("mean", "min", "max") and not _PERCENTILE.fullmatch(statistic):
         raise unknown(f"statistic in {place}:", statistic, ["mean", "min", "p50", "p90", "p95", "p99", "p99.9", "max"])
     return metric, statistic
@@ -78,6 +78,8 @@ def parse_rule(text: str) -> Rule:
     if not (match := _RULE.fullmatch(compact)):
         raise InputError(f"{place} is not a rule. Write 'ttft.p95<500ms', in quotes so that the shell leaves < alone.")
     name, statistic, operator, number, unit = match.groups()
+    if re.search("[<>]", unit):
+        raise InputError(f"{place} holds several rules. Give each its own --slo.")
     metric, statistic = parse_figure(name, statistic, place)
     scale = _scale(metric, unit, place, number)
     return Rule(text=compact, metric=metric, statistic=statistic, operator=operator, bound=float(number) * scale)
@@ -94,6 +96,8 @@ def _scale(metric: str, unit: str, place: str, number: str) -> float:
     if not unit and unit not in scales:
         if float(number) == 0:
             return 1.0
+        if own == "share" and float(number) < 1:
+            raise InputError(f"{place} needs a unit: write {float(number) * 100:g}% or {number}%, whichever is meant.")
         raise InputError(f"{place} needs a unit, as in {number}{'%' if own == 'share' else own}.")
     if unit not in scales:
         raise unknown(f"unit in {place}:", unit, scales)

@@ -7,6 +7,7 @@ from infermeter._model.errors import InputError, unknown
 
 SECONDS_PER = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 MAX_LEVELS = 1000
+_MAX_DAYS = 10_000
 _TIME_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-zµ]+)\s*")
 
 
@@ -19,6 +20,8 @@ def parse_number(value: object, flag: str, *, whole: bool = False, zero: bool = 
     if not (0 <= number < math.inf) or (number == 0 and not zero) or (whole and not number.is_integer()):
         kind = "a whole number" if whole else "a number"
         raise InputError(f"{flag} takes {kind} {'of 0 or more' if zero else 'above 0'}, not {str(value)!r}.")
+    if str(value).isdecimal():  # a float would round a long seed
+        return int(str(value))
     return int(number) if number.is_integer() else number
 
 
@@ -28,16 +31,22 @@ def parse_count(value: object, flag: str, *, zero: bool = False) -> int:
 
 def parse_seconds(value: object, flag: str, *, zero: bool = False) -> float:
     """`30s`, `500ms`, `1h30m`; a bare number is seconds."""
+    if (seconds := float(parse_number(_in_seconds(value, flag), flag, zero=zero))) > _MAX_DAYS * SECONDS_PER["d"]:
+        raise InputError(f"{flag} {value} is past the limit of {_MAX_DAYS:,} days.")
+    return seconds
+
+
+def _in_seconds(value: object, flag: str) -> str | float:
     text = str(value).strip().lower()
-    if not re.search(r"[a-zµ]$", text):
-        return float(parse_number(text, flag, zero=zero))
+    if not re.search(r"[a-df-zµ]|e$", text):  # an e inside is an exponent
+        return text
     if _TIME_PART.sub("", text):
         raise InputError(f"{flag} takes a time such as 500ms, 30s or 5m, not {str(value)!r}.")
     parts = _TIME_PART.findall(text)
     for _, unit in parts:
         if unit not in SECONDS_PER:
             raise unknown(f"unit in {flag}", unit, SECONDS_PER)
-    return float(parse_number(sum(float(amount) * SECONDS_PER[unit] for amount, unit in parts), flag, zero=zero))
+    return sum(float(amount) * SECONDS_PER[unit] for amount, unit in parts)
 
 
 def parse_levels(value: object, flag: str, *, whole: bool = True) -> list[int | float]:

@@ -1,6 +1,7 @@
 """The reader that all text-generating APIs share. Each API only says what its events and whole bodies mean."""
 
 from array import array
+from codecs import BOM_UTF8
 
 from infermeter._model.record import Record
 from infermeter._protocols.api import Call, Reader, ReplyError
@@ -55,6 +56,8 @@ class GenerationReader(Reader):
         splitter = self._events
         if splitter is None:
             return self._feed_unstreamed(data, at_us)
+        if self.ended:
+            return 1
         comments = splitter.comments
         events = splitter.feed(data)
         for event in events:
@@ -76,7 +79,7 @@ class GenerationReader(Reader):
     def _feed_unstreamed(self, data: bytes, at_us: int) -> int:
         limit = self.call.target.max_event_bytes
         if self._whole is None:
-            if not (data := data.lstrip()):
+            if not (data := data.removeprefix(BOM_UTF8).lstrip()):
                 return 0
             if not data.startswith((b"{", b"[")):
                 self._events = EventSplitter(limit)

@@ -63,12 +63,20 @@ class ReplyParser:
         self.keep_alive = False
         self.chunk_ended = False  # and no other has begun
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        # Other clients, the probe's included, take these. They endanger only a proxy, which passes messages on.
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
         self.feed = self._parser.feed_data
 
     def close(self) -> None:
         """Break the cycle with the C parser, since the garbage collector is off during load."""
         self._parser = None
         del self.feed
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise ValueError("a second reply, whose body must not join the first one's")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:

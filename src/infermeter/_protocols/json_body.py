@@ -40,8 +40,8 @@ def decoder(shape: type[T]) -> Callable[[bytes], T]:
             return quick(data)
         except (ValueError, RecursionError):
             pass
-        try:  # servers send what strict JSON forbids: half a character at a token's edge, -Infinity as a logprob
-            return msgspec.convert(json.loads(data.decode(errors="replace"), strict=False), shape, strict=False)
+        try:
+            return msgspec.convert(_leniently(data.decode(errors="replace")), shape, strict=False)
         except (ValueError, RecursionError) as error:
             start = data[:_MAX_MESSAGE].decode(errors="replace")
             raise ReplyError("bad_reply", f"Not this API's JSON ({error}): {start}") from None
@@ -49,12 +49,17 @@ def decoder(shape: type[T]) -> Callable[[bytes], T]:
     return decode
 
 
+def _leniently(text: str) -> Any:
+    """Servers send what strict JSON forbids: -Infinity as a logprob, or half a character, which could not be stored."""
+    return json.loads(json.dumps(json.loads(text, strict=False), ensure_ascii=False).encode(errors="replace"))
+
+
 def error_text(error: object) -> str:
     """The message in an error body or an `error` field, wherever this server keeps it."""
     if isinstance(error, bytes):
         text = error[:_MAX_MESSAGE].decode(errors="replace")
         try:
-            error = json.loads(text)
+            error = _leniently(text)
         except (ValueError, RecursionError):
             return text
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):

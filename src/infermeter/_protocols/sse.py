@@ -1,8 +1,9 @@
 """Server-sent events, cut at any byte."""
 
+from codecs import BOM_UTF8
+
 from infermeter._protocols.api import ReplyError
 
-_BOM = b"\xef\xbb\xbf"
 _LF, _CR = b"\n\r"
 
 
@@ -60,7 +61,7 @@ class EventSplitter:
             if name == b"error":
                 raise ReplyError("stream_error", data.decode(errors="replace") or "The stream sent an error event.")
             return None if name in (b"ping", b"keepalive") else data
-        field, _, value = line.removeprefix(_BOM).partition(b":")
+        field, _, value = line.removeprefix(BOM_UTF8).partition(b":")
         value = value.removeprefix(b" ")
         if field == b"data":
             self._data.append(value)
