@@ -186,3 +186,24 @@ def test_rerank_counts_documents(body, extra):
 )
 def test_failures(api, data, error):
     assert play(call(api, CLIP if api == "transcription" else FOUR), (1, data)).error == error
+
+
+@pytest.mark.parametrize(
+    ("api", "output"),
+    [
+        ("transcription", delta(content="a")),
+        ("speech", typed("speech.audio.delta", audio="ERERERER")),
+        ("responses", typed("response.output_text.delta", delta="a")),
+        ("messages", typed("content_block_delta", delta={"text": "a"})),
+    ],
+)
+def test_an_error_stated_at_the_top_of_an_event_fails_the_request(api, output):
+    asked = call(api, CLIP)
+    assert play(asked, (1, output), (2, b"data: [DONE] \n\n")).status == "ok"
+    record = play(asked, (1, output), (2, event(object="error", message="no memory")), (3, DONE))
+    assert (record.error, record.message) == ("stream_error", "no memory")
+
+
+def test_a_transcript_that_was_aborted_or_never_began_fails():
+    asked, aborted = call("transcription", CLIP), event(choices=[{"delta": {}, "finish_reason": "abort"}])
+    assert [play(asked, (1, data + DONE)).error for data in (aborted, b"")] == ["stream_error", "no_output"]

@@ -60,6 +60,14 @@ def test_a_latency_threshold_ends_the_walk_or_steers_the_search(cli, tmp_path, s
     assert sorted(int(row["Concurrency"]) for row in rows(tmp_path / "out.csv")) == sorted(levels)
 
 
+def test_a_level_that_sheds_requests_does_not_pass_the_threshold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with http_mock(lambda request: whole({"error": "full"}, 503) if request.number == 5 else after(0), [2]) as mock:
+        flags = f"-m m -u {mock.address} --request-count 4 -l 99999 --concurrency-range 1:4 -f out.csv"
+        invoke("perf-analyzer", flags.split())
+    assert sorted(row["Concurrency"] for row in rows(tmp_path / "out.csv")) == ["1", "2"]
+
+
 def test_windows_that_differ_still_give_figures_and_say_so(cli):
     with http_mock(lambda request: after(0.2 * (request.number > 9)), shape=[2]) as mock:
         counted = "--measurement-mode", "count_windows", "--measurement-request-count", 4

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from infermeter._protocols.api import Api, Call, Encoded, ReplyError
+from infermeter._protocols.api import Api, Call, Encoded
 from infermeter._protocols.generation import GenerationReader
-from infermeter._protocols.json_body import decoder, encode_json, error_text
-from infermeter._protocols.openai import Count, chat_messages
+from infermeter._protocols.json_body import decoder, encode_json
+from infermeter._protocols.openai import Count, TypedEvent, chat_messages, is_done
 
 VERSION_HEADER = ("anthropic-version", "2023-06-01")
 _DEFAULT_LIMIT = 4096  # this API requires one
@@ -33,17 +33,15 @@ class Usage(Struct, gc=False):
     cache_creation_input_tokens: Count | None = None
 
 
-class Event(Struct, gc=False):
+class Event(TypedEvent):
     """Also a whole message."""
 
-    type: str = ""
     delta: Block | None = None
     content_block: Block | None = None
     content: list[Block] | None = None
     message: "Event | str | None" = None
     stop_reason: str | None = None
     usage: Usage | None = None
-    error: Any = None
 
 
 _decode = decoder(Event)
@@ -53,12 +51,11 @@ class MessagesReader(GenerationReader):
     _uncached = _written = 0
 
     def on_event(self, data: bytes, at_us: int) -> None:
-        if data == b"[DONE]":
+        if is_done(data):
             self.ended = True
             return
         event = _decode(data)
-        if event.error or event.type == "error":
-            raise ReplyError("stream_error", error_text(event.error or data))
+        event.check(data)
         if block := event.delta or event.content_block:
             self._on_block(block, at_us)
         if event.usage:
@@ -69,8 +66,7 @@ class MessagesReader(GenerationReader):
 
     def on_whole(self, body: bytes) -> None:
         message = _decode(body)
-        if message.error:
-            raise ReplyError("stream_error", error_text(message.error))
+        message.check(body)
         for block in (*(message.content or ()), Block(stop_reason=message.stop_reason)):
             self._on_block(block, None)
         self._on_usage(message.usage or Usage())

@@ -14,7 +14,23 @@ from infermeter._protocols.json_body import decoder, encode_json, error_text
 from infermeter._protocols.sound import Sound
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
-_FAILED_FINISHES = ("error", "abort")
+FAILED_FINISHES = ("error", "abort")
+
+
+class TypedEvent(Struct, gc=False):
+    """What the events of the other APIs share: a type, and the ways in which servers report an error."""
+
+    type: str = ""
+    object: Any = None
+    error: Any = None
+
+    def check(self, data: bytes) -> None:
+        if self.error or self.object == "error" or self.type.endswith("error"):
+            raise ReplyError("stream_error", error_text(self.error or data))
+
+
+def is_done(data: bytes) -> bool:
+    return data.strip() == b"[DONE]"
 
 
 class Speech(Struct, gc=False):
@@ -95,7 +111,7 @@ class OpenAiReader(GenerationReader):
                 self.output(at_us, choice.text)
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
-                if choice.finish_reason in _FAILED_FINISHES:
+                if choice.finish_reason in FAILED_FINISHES:
                     raise ReplyError("stream_error", f"The server ended the reply with {choice.finish_reason!r}.")
         if usage := chunk.usage:
             self.input_tokens = usage.prompt_tokens or self.input_tokens

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from infermeter._protocols.api import Api, Call, Encoded, ReplyError
 from infermeter._protocols.generation import GenerationReader
 from infermeter._protocols.json_body import decoder, encode_json, error_text
-from infermeter._protocols.openai import Count, InputDetails, chat_messages
+from infermeter._protocols.openai import Count, InputDetails, TypedEvent, chat_messages, is_done
 
 _ANSWERS = ("response.output_text.delta", "response.refusal.delta")
 _REASONING = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta", "response.reasoning.delta")
@@ -43,12 +43,10 @@ class Response(Struct, gc=False):
     error: Any = None
 
 
-class Event(Struct, gc=False):
-    type: str = ""
+class Event(TypedEvent):
     delta: Any = None
     item: Item | None = None
     response: Response | None = None
-    error: Any = None
 
 
 _decode_event, _decode_response = decoder(Event), decoder(Response)
@@ -56,17 +54,16 @@ _decode_event, _decode_response = decoder(Event), decoder(Response)
 
 class ResponsesReader(GenerationReader):
     def on_event(self, data: bytes, at_us: int) -> None:
-        if data == b"[DONE]":
+        if is_done(data):
             self.ended = True
             return
         event = _decode_event(data)
+        event.check(data)
         if event.delta and type(event.delta) is str:
             if event.type in _ANSWERS:
                 self.output(at_us, event.delta)
             elif event.type in _REASONING or event.type in _CALLS:
                 self.output(at_us, None, len(event.delta), is_answer=event.type in _CALLS)
-        elif event.error or event.type.endswith("error"):
-            raise ReplyError("stream_error", error_text(event.error or data))
         elif event.type == "response.output_item.added" and event.item and event.item.name:
             self.output(at_us, None, len(event.item.name), is_answer=True)
         elif event.type in _ENDS:

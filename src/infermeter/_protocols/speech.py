@@ -9,7 +9,7 @@ from infermeter._model.audio import COMPRESSED, Pcm, parse_audio_format
 from infermeter._model.record import Record
 from infermeter._protocols.api import Api, Call, Encoded, Reader, ReplyError
 from infermeter._protocols.json_body import decoder, encode_json, error_text
-from infermeter._protocols.openai import Count
+from infermeter._protocols.openai import Count, TypedEvent, is_done
 from infermeter._protocols.sound import SNIFF_BYTES, Sound, opens_file
 from infermeter._protocols.sse import EventSplitter, too_large
 
@@ -29,13 +29,11 @@ class Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
 
 
-class Event(Struct, gc=False):
-    type: str = ""
+class Event(TypedEvent):
     audio: str | None = None
     response_format: str | None = None
     sample_rate: Any = None
     usage: Usage | None = None
-    error: Any = None
 
 
 _decode = decoder(Event)
@@ -110,12 +108,11 @@ class SpeechReader(Reader):
         return events
 
     def _on_event(self, data: bytes, at_us: int) -> None:
-        if self.ended or data.strip() == b"[DONE]":
+        if self.ended or is_done(data):
             self.ended = True
             return
         event = _decode(data)
-        if event.error or event.type.endswith("error"):
-            raise ReplyError("stream_error", error_text(event.error or data))
+        event.check(data)
         if event.audio:
             self._sound.describe(event.response_format, event.sample_rate)
             self._sound.feed_base64(event.audio, at_us)

@@ -11,8 +11,8 @@ from infermeter._model.audio import Clip
 from infermeter._model.record import Record
 from infermeter._protocols.api import Api, Call, Encoded, ReplyError
 from infermeter._protocols.generation import GenerationReader
-from infermeter._protocols.json_body import decoder, encode_json, error_text
-from infermeter._protocols.openai import Choice, Count
+from infermeter._protocols.json_body import decoder, encode_json
+from infermeter._protocols.openai import FAILED_FINISHES, Choice, Count, TypedEvent, is_done
 
 STREAM_FIELDS: tuple[dict[str, Any], ...] = ({"stream": True, "stream_include_usage": True}, {"stream": True}, {})
 _BOUNDARY = secrets.token_hex(16).encode()
@@ -25,13 +25,11 @@ class Usage(Struct, gc=False):
     completion_tokens: Count | None = None
 
 
-class Event(Struct, gc=False):
-    type: str = ""
+class Event(TypedEvent):
     delta: str | None = None
     text: str | None = None
     choices: list[Choice] | None = None
     usage: Usage | None = None
-    error: Any = None
 
 
 _decode = decoder(Event)
@@ -49,11 +47,10 @@ class TranscriptionReader(GenerationReader):
         return 0 if self._plain else super().feed(data, at_us)
 
     def on_event(self, data: bytes, at_us: int) -> None:
-        self.has_output = True
-        if data.strip() == b"[DONE]":
+        if is_done(data):
             self.ended = True
             return
-        event = self._read(data)
+        event, self.has_output = self._read(data), True
         self.ended = event.type == "transcript.text.done"
         text = event.delta if not self.ended or self.chunks else event.text
         if event.type == "transcript.text.segment":
@@ -61,6 +58,8 @@ class TranscriptionReader(GenerationReader):
         for choice in event.choices or ():
             text = choice.delta.content if choice.delta and isinstance(choice.delta.content, str) else None
             self.finish_reason = choice.finish_reason or self.finish_reason
+        if self.finish_reason in FAILED_FINISHES:
+            raise ReplyError("stream_error", f"The server ended the reply with {self.finish_reason!r}.")
         if text:
             self.output(at_us, text)
 
@@ -82,8 +81,7 @@ class TranscriptionReader(GenerationReader):
 
     def _read(self, data: bytes) -> Event:
         event = _decode(data)
-        if event.error or event.type == "error":
-            raise ReplyError("stream_error", error_text(event.error or data))
+        event.check(data)
         if usage := event.usage:
             self.input_tokens = usage.input_tokens or usage.prompt_tokens
             self.output_tokens = usage.output_tokens or usage.completion_tokens

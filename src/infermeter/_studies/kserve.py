@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,7 +15,8 @@ from infermeter._model.progress import Listener
 from infermeter._model.target import Endpoint, Target
 from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
 from infermeter._model.workload import WorkloadSpec
-from infermeter._studies.kserve_ask import Asker, asking, fault, model_route, read_as
+from infermeter._studies.kserve_ask import Asker, asking, model_route, read_as
+from infermeter._studies.probe import fault, wait_ready
 from infermeter._studies.trial import Answer
 from infermeter._workloads.tensors import TensorSource
 
@@ -84,8 +86,8 @@ def discover(target: Target, listener: Listener) -> Target:
         target = structs.replace(target, models=(named,), model_version=version)
     if len(target.models) > 1:
         raise InputError("Tensor models differ in their inputs, so --model takes one name. Make a run for each.")
-    if target.wait_ready_s:
-        _wait_ready(target, listener)
+    checks = [(endpoint, partial(_not_ready, target, endpoint)) for endpoint in target.endpoints]
+    wait_ready(checks, target.wait_ready_s, listener)
     with asking(target, target.endpoints[0]) as asker:
         server = read_as(asker.page("server"), _Server) or _Server()
         name = target.models[0] if target.models else _only_model(asker, listener)
@@ -116,7 +118,7 @@ def tensor_source(spec: WorkloadSpec, target: Target) -> TensorSource:
         with asking(target, endpoint) as asker:
             answer = asker.infer(source.workload(time.time_ns()).request(-1))
         if 300 <= answer.status < 500 and answer.status != 429:
-            advice = _login_advice(answer) or "Check --shape, --batch-size and --input-data."
+            advice = _login_advice(answer) or "Check --shape, --batch-size, --input-data and any --extra-body."
             raise MeasurementError(f"{endpoint.authority} refused a trial request with {fault(answer)}\n{advice}")
         if answer.status >= 300 or answer.error:
             source.warnings.append(Note("probe_failed", f"The trial request failed ({fault(answer)})."))
@@ -166,26 +168,9 @@ def _login_advice(answer: Answer) -> str:
     return "Give a valid key with --api-key, or another scheme with --header." if answer.status in (401, 403) else ""
 
 
-def _wait_ready(target: Target, listener: Listener) -> None:
-    deadline, told = time.monotonic() + target.wait_ready_s, False
-    for endpoint in target.endpoints:
-        while cause := _not_ready(target, endpoint):
-            if time.monotonic() > deadline:
-                raise MeasurementError(f"Not ready within --wait-ready {target.wait_ready_s:g}s. {cause}")
-            if not told:
-                listener.say(f"Waiting for {endpoint.authority} to be ready")
-            told = True
-            time.sleep(0.2)
-
-
 def _not_ready(target: Target, endpoint: Endpoint) -> str | None:
-    try:
-        with asking(target, endpoint) as asker:
-            answer = (
-                asker.page("ready", target.models[0], target.model_version) if target.models else asker.page("index")
-            )
-    except MeasurementError as error:
-        return str(error).partition(" Check ")[0]
+    with asking(target, endpoint) as asker:
+        answer = asker.page("ready", target.models[0], target.model_version) if target.models else asker.page("index")
     if answer.status in (401, 403) or (answer.status == 404 and not target.models):
         return None
     loading = not target.models and not _ready_models(answer)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from infermeter._model.errors import import_extra
+from infermeter._model.errors import MeasurementError, import_extra
 from infermeter._model.request import Request
 from infermeter._model.target import Endpoint, Target
 from infermeter._studies.trial import Answer, Caller
@@ -34,7 +34,15 @@ class _HttpAsker:
         if name == "index":
             return self._caller.fetch(f"{self._prefix}/v2/repository/index", "POST")
         route = model_route(model, version) + ("" if name == "metadata" else f"/{name}") if model else "/v2"
-        return self._caller.fetch(self._prefix + route)
+        try:
+            return self._caller.fetch(self._prefix + route)
+        except MeasurementError as error:
+            if "illegal request line" not in str(error):
+                raise
+            raise MeasurementError(
+                f"{self._caller.endpoint.authority} does not answer in HTTP/1. If it is the gRPC port, use "
+                "--api kserve-grpc (with perf-analyzer, -i grpc)."
+            ) from None
 
     def infer(self, request: Request) -> Answer:
         return self._caller.ask(self._target, request, self._target.models[0])
@@ -61,7 +69,3 @@ def read_as(answer: Answer, form: type[T]) -> T | None:
         return msgspec.convert(answer.document, form, strict=False)
     except msgspec.ValidationError:
         return None
-
-
-def fault(answer: Answer) -> str:
-    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message or 'an answer of another form'}"

@@ -57,13 +57,14 @@ def perf_analyzer(plan: Plan, listener: Listener) -> tuple[Saved, list[Level]]:
                 return False
             levels.append(level := _level(point, timings, plan))
             session.warn(*_instability(point, timings, plan))
-            return not plan.threshold_ms or level.latency_us <= plan.threshold_ms * 1000
+            # A server that sheds load answers the rest quickly, so a failure counts as too slow.
+            return not plan.threshold_ms or (level.latency_us <= plan.threshold_ms * 1000 and not point.requests.failed)
 
         with session.salvaging(), bench:
             if plan.precision:
                 _bisect(specs[0], specs[-1], plan.precision, passes)
             elif (last := next((spec for spec in specs if not passes(spec)), specs[-1])) is not specs[-1]:
-                listener.say(f"Stopped at {last.load}, which failed or passed --latency-threshold")
+                listener.say(f"Stopped at {last.load}, where requests failed or passed --latency-threshold")
         return session.finish(), levels
 
 

@@ -28,6 +28,7 @@ _NEEDS = {
     "metrics_url": "collect_metrics",
     "ssl_grpc_root_certifications_file": "ssl_grpc_use_ssl",
 }
+_SWITCHES = ("collect_metrics", "ssl_grpc_use_ssl")
 _ONLY_GRPC = ("streaming", "ssl_grpc_use_ssl")
 _WINDOW_FLAGS = ("measurement_interval", "measurement_mode", "measurement_request_count", "max_trials")
 
@@ -148,7 +149,7 @@ def refuse_others(words: Sequence[str]) -> None:
 
 
 def translate(given: dict[str, Any]) -> Plan:
-    given = {key: value for key, value in given.items() if key[:3] not in ("col", "ssl") or _is_on(key, value)}
+    given = {key: value for key, value in given.items() if key not in _SWITCHES or _is_on(key, value)}
     if (protocol := given.get("protocol", "http").lower()) not in ("http", "grpc"):
         raise InputError(f"-i takes http or grpc, not {protocol!r}.")
     _check_together(given, protocol)
@@ -176,9 +177,7 @@ def _flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
-def _is_on(key: str, value: object) -> bool:
-    if not isinstance(value, list):
-        return True
+def _is_on(key: str, value: list[str]) -> bool:
     if len(value) > 1 or (value and value[0].lower() not in _TRUTHS):
         raise InputError(f"{_flag(key)} takes no value, or 1 or 0, not {' '.join(value)!r}.")
     return not value or _TRUTHS[value[0].lower()]

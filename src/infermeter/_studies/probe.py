@@ -1,7 +1,9 @@
 """Before the load: is the server there, which model does it serve, and which request fields does it honour?"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import count
 from typing import Any
 
 from msgspec import structs
@@ -12,7 +14,7 @@ from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.request import Request
 from infermeter._model.secrets import public_url
-from infermeter._model.target import ROUTES, Dialect, Target
+from infermeter._model.target import ROUTES, Dialect, Endpoint, Target
 from infermeter._protocols import messages, speech, transcription
 from infermeter._studies.trial import Answer, Caller
 
@@ -54,8 +56,8 @@ class Probe:
         kind = voice.get("format") if isinstance(voice, dict) else self.target.extra_body.get("response_format")
         if kind in COMPRESSED:
             load_decoder(f"Audio as {kind}")
-        if self.target.wait_ready_s:
-            self._wait_ready()
+        checks = [(caller.endpoint, partial(self._not_ready, caller)) for caller in self.callers]
+        wait_ready(checks, self.target.wait_ready_s, self._listener)
         if self.target.probe or not self.target.models:
             self._find_model()
         if self.target.probe and self.target.api in _LENGTH_FIELDS:
@@ -80,30 +82,15 @@ class Probe:
         answer = self._ask(self.target.dialect, structs.replace(request, output_tokens=least))
         return answer.record.input_tokens if answer.record and answer.record.input_source == "server" else None
 
-    def _models_page(self, caller: Caller) -> Answer:
-        return self._page(caller, "/models")
-
     def _page(self, caller: Caller, route: str) -> Answer:
         return caller.fetch(caller.endpoint.path.removesuffix(ROUTES[self.target.api].removeprefix("/v1")) + route)
 
-    def _wait_ready(self) -> None:
-        deadline = time.monotonic() + self.target.wait_ready_s
-        for caller in self.callers:
-            for attempt in range(2**31):
-                try:
-                    if (answer := self._models_page(caller)).status not in (500, 502, 503, 504):
-                        break
-                    cause = f"HTTP {answer.status}: {answer.message}"
-                except MeasurementError as error:
-                    cause = str(error).partition(" Check the URL")[0]
-                if time.monotonic() > deadline:
-                    raise MeasurementError(f"Not ready within --wait-ready {self.target.wait_ready_s:g}s. {cause}")
-                if not attempt:
-                    self._listener.say(f"Waiting for {caller.endpoint.authority} to be ready")
-                time.sleep(0.2)
+    def _not_ready(self, caller: Caller) -> str | None:
+        answer = self._page(caller, "/models")
+        return fault(answer) if answer.status in (500, 502, 503, 504) else None
 
     def _find_model(self) -> None:
-        answer = self._models_page(self.callers[0])
+        answer = self._page(self.callers[0], "/models")
         page = answer.document.get("data") if isinstance(answer.document, dict) else answer.document
         entries = (
             [entry for entry in page if isinstance(entry, dict) and "id" in entry] if isinstance(page, list) else []
@@ -189,7 +176,7 @@ class Probe:
             answer = caller.ask(target, request, model or target.models[0])
             if not _passing_fault(answer) or attempt == _TRIES:
                 break
-            self._listener.say(f"A trial request failed ({_describe(answer)}); trying again")
+            self._listener.say(f"A trial request failed ({fault(answer)}); trying again")
             time.sleep(0.2)
         if answer.record and answer.record.audio and not answer.record.audio.frames:
             load_decoder("The server answers with compressed audio, which")
@@ -201,12 +188,12 @@ class Probe:
             return
         if _passing_fault(answer):
             self.answers = False
-            message = f"The trial requests failed ({_describe(answer)}), so request fields and lengths are guesses."
+            message = f"The trial requests failed ({fault(answer)}), so request fields and lengths are guesses."
             self.warnings.append(Note("probe_failed", message))
             return
         endpoint = (caller or self.callers[0]).endpoint
         url = public_url(endpoint.url(endpoint.path))
-        raise MeasurementError(f"{url} refused a trial request with {_describe(answer)}\n{self._advice(answer)}")
+        raise MeasurementError(f"{url} refused a trial request with {fault(answer)}\n{self._advice(answer)}")
 
     @property
     def _listing(self) -> str:
@@ -222,6 +209,8 @@ class Probe:
             return "If the server is still loading, add --wait-ready 5m."
         if "chat template" in said or "chat_template" in said:
             return "A base model has no chat template: use --api completions."
+        if "response_format" in said and self.target.api == "speech":
+            return "Ask for a format that the server has with --audio-format, such as wav or pcm_s16le:24000:1."
         if "voice" in said or "speaker" in said:
             return """Name one of the server's voices with --extra-body '{"voice": "NAME"}'."""
         if "model" in said or (self._listed and not set(self.target.models) <= set(self._listed)):
@@ -229,6 +218,30 @@ class Probe:
         if answer.status in _REFUSED:
             return "--extra-body sets a field, or removes it with null; --no-stream asks for whole replies."
         return "Check the URL and --api."
+
+
+def wait_ready(
+    checks: Iterable[tuple[Endpoint, Callable[[], str | None]]], limit_s: float | None, listener: Listener
+) -> None:
+    """Each server's check says why it is not ready yet."""
+    deadline = time.monotonic() + (limit_s or 0)
+    for endpoint, check in checks if limit_s else ():
+        for attempt in count():
+            try:
+                cause = check()
+            except MeasurementError as error:
+                cause = str(error).partition(" Check ")[0]
+            if not cause:
+                break
+            if time.monotonic() > deadline:
+                raise MeasurementError(f"Not ready within --wait-ready {limit_s:g}s. {cause}")
+            if not attempt:
+                listener.say(f"Waiting for {endpoint.authority} to be ready")
+            time.sleep(0.2)
+
+
+def fault(answer: Answer) -> str:
+    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message or 'an answer of another form'}"
 
 
 def _context_tokens(entry: dict[str, Any]) -> int | None:
@@ -244,10 +257,6 @@ def _worked(answer: Answer) -> bool:
 
 def _passing_fault(answer: Answer) -> bool:
     return answer.status >= 500 or answer.status == 429 or answer.error not in (None, "no_output", "not_an_api")
-
-
-def _describe(answer: Answer) -> str:
-    return f"{answer.error or f'HTTP {answer.status}'}: {answer.message}"
 
 
 def _verdict(answer: Answer, effective: bool) -> str:
