@@ -5,6 +5,7 @@ import re
 import pytest
 from msgspec import structs
 
+from infermeter._model.capacity import Capacity
 from infermeter._model.errors import InputError
 from infermeter._model.result import Result, Spread
 from infermeter._store.folder import to_json
@@ -120,6 +121,12 @@ def test_points_are_matched_by_level_and_by_what_was_swept():
     comparison = compare(swept([128, 512], {"seqs": 8}), swept([1024, 128], {"seqs": 16}))
     assert [found.name for found in comparison.points] == [f"input_tokens=128, concurrency {n}" for n in (1, 2)]
     assert (comparison.only_in_base[0], comparison.passed) == ("input_tokens=512, concurrency 1", None)
+
+
+def test_two_searches_state_their_capacities():
+    found = Capacity(level=8, shape="concurrency"), Capacity(level=12, shape="concurrency", limit="max_level")
+    comparison = compare(*(structs.replace(runs(1), capacity=capacity) for capacity in found))
+    assert "of concurrency 8, the new result at least concurrency 12." in comparison.findings[-1].message
 
 
 def test_an_imported_range_of_two_repeats_gives_an_interval():

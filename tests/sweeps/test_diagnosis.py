@@ -71,6 +71,11 @@ def test_refusals_are_a_quota_and_not_the_servers_limit():
     assert list(told(points)) == ["quota", "growing"]
 
 
+def test_higher_levels_are_not_advised_once_one_was_cut_short():
+    points = [point(tps=100, level=1), point(tps=200, level=2), point(tps=150, level=4, complete=False)]
+    assert ["Try higher" in told(some)["growing"] for some in (points[:2], points)] == [True, False]
+
+
 def test_a_client_that_fell_behind_is_not_taken_for_the_server():
     points = [point(tps=100, level=1), point(tps=200, level=2)]
     points.append(point(tps=201, level=4, valid=False, warnings=[Note("client_cpu", "")]))

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import cache
 
 import pytest
 from hypothesis import given
@@ -45,7 +46,7 @@ def test_the_search_lands_within_5_percent_of_an_exhaustive_scan(seed):
     server = Profile(max_seqs=draw.randint(2, 48), step_ms=draw.uniform(2, 20), sequence_ms=draw.uniform(0, 0.5))
     asked = spec(lengths=(draw.randint(16, 128), draw.randint(4, 16)), extent=Extent(requests=40))
     bound = simulate(asked, server).figure("e2e_ms.p50") * draw.uniform(1.3, 3)
-    attempt = on(server, structs.replace(asked, slo=spec(slo=[f"e2e.p95<{bound}ms"]).slo))
+    attempt = cache(on(server, structs.replace(asked, slo=spec(slo=[f"e2e.p95<{bound}ms"]).slo)))
     scanned = next(level for level in range(1, 1000) if not attempt(level, 0).met) - 1
     assert find_capacity(attempt, Search()).level == pytest.approx(scanned, rel=0.05)
 

@@ -172,6 +172,12 @@ def test_energy_from_an_exporter_that_samples_every_30_s(seconds, joules_per_tok
     assert gpu_figures([track], seconds, 1000)[0]["joules_per_token"] == joules_per_token
 
 
+def test_power_readings_stand_in_for_an_energy_counter_that_never_moves():
+    page = 'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{{UUID="a"}} 0\nDCGM_FI_DEV_POWER_USAGE{{UUID="a"}} {}'.format
+    track = track_of(*(page(290 + at % 2 * 20) for at in range(11)))
+    assert gpu_figures([track], 10, 1000)[0]["joules_per_token"] == pytest.approx(3)
+
+
 def fake_nvml(**changes):
     class NVMLError(Exception):
         pass

@@ -107,7 +107,7 @@ def _findings(curve: _Curve) -> Iterator[Note]:
             yield Note("saturated", f"{message}Going on to {top.load} adds {added}{_slowing(knee, top)}.")
         else:
             message = f"Throughput is still growing at {top.load}, with {throughput(top, rate)}: {gain:+.0%} from "
-            advice = "" if found else " Try higher levels."
+            advice = "" if found or top is not curve.points[-1] else " Try higher levels."
             yield Note("growing", f"{message}{before.load}{_slowing(before, top)}.{advice}")
     elif points and found:
         key = _latency_key(points[0])
@@ -138,11 +138,12 @@ def _client_bound(point: Point) -> bool:
 def _causes(curve: _Curve) -> Iterator[Note]:
     if walled := [point for point in curve.points if quota_share(point)]:
         most = max(curve.points, key=lambda point: point.figure("request_rps") or 0)
+        through = f"at most {throughput(most, 'request_rps')}" if most.figure("request_rps") else "none"
         yield Note(
             "quota",
             f"A quota, not the server's capacity, limits this result: at {walled[0].load}, "
-            f"{quota_share(walled[0]):.0%} of requests were refused with HTTP 429, and at most "
-            f"{throughput(most, 'request_rps')} got through. Raise the rate limit, or stay below it.",
+            f"{quota_share(walled[0]):.0%} of requests were refused with HTTP 429, and {through} got through. "
+            "Raise the rate limit, or stay below it.",
         )
     points, top = curve.sound, curve.points[-1]
     overhead = any(note.code == "client_overhead" for note in top.warnings)

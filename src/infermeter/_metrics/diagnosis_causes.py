@@ -126,6 +126,7 @@ def from_latencies(points: list[Point], knee: Point) -> Note | None:
     steady, tokens = top.figure("steady_output_tps"), _typical(top, "output_tokens")
     rate = steady / tokens if steady and tokens else _per_second(top) or 0  # ramp-up and drain leave seats empty
     running = rate * (ends[1] - firsts[1] + (_typical(points[0], "ttft_ms") or 0)) / 1000
+    running = min(running, (top.figure("peak_concurrency") or math.inf) - 1)
     served = f", while about {running:.0f} are served at once" if running >= 1 else ""
     return Note(
         "queueing",

@@ -50,7 +50,7 @@ def compare(
     return Comparison(
         base=_side(names[0], base),
         new=_side(names[1], new),
-        findings=list(_findings(points, len(only_base) + len(only_new))),
+        findings=[*_findings(points, len(only_base) + len(only_new)), *_capacities(base, new)],
         warnings=_without_echoes(warnings),
         points=points,
         only_in_base=only_base,
@@ -259,6 +259,15 @@ def _findings(points: list[PointComparison], unmatched: int) -> Iterator[Note]:
             f"There is no match for {unmatched} of the points" if points else "No point of the one matches the other"
         )
         yield Note("unmatched", f"{message}. Measure both with the same load shape, levels and lengths.")
+
+
+def _capacities(base: Result, new: Result) -> Iterator[Note]:
+    if base.capacity and new.capacity:
+        before, after = (
+            "none" if found.level is None else f"{'at least ' * (found.limit != 'slo')}{found.shape} {found.level:,g}"
+            for found in (base.capacity, new.capacity)
+        )
+        yield Note("capacity", f"The base found a capacity of {before}, the new result {after}. No gate judges this.")
 
 
 def _without_echoes(warnings: list[Note]) -> list[Note]:

@@ -117,11 +117,12 @@ def _mean_power(track: Track, duration_s: float) -> float | None:
     """From the energy counter between its first and last step, which is exact however seldom the exporter samples."""
     course = track.courses.get("gpu_energy_j", [])
     steps = [(at, after[""]) for (_, before), (at, after) in pairwise(course) if after != before]
-    if course and len(steps) < 2:
+    samples = track.gauges.get(("gpu_power_w", ""), [])
+    # Some GPUs show an energy counter that never moves, beside a power reading that does.
+    if course and len(steps) < 2 and sum(before.sum != after.sum for before, after in pairwise(samples)) < 2:
         return None
-    if steps and steps[-1][0] - steps[0][0] >= duration_s / 3:
+    if len(steps) > 1 and steps[-1][0] - steps[0][0] >= duration_s / 3:
         return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0])
-    samples = track.gauges.get(("gpu_power_w", ""))
     return time_mean([(sample.at, sample.sum) for sample in samples]) if samples else None
 
 
