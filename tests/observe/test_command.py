@@ -187,7 +187,7 @@ def test_scraping_nothing_fails_at_once(look):
 
 def study():
     def rows(values, **labels):
-        names = [{"replica": name, "hardware": name[0]} for name in ("A-1", "A-2", "B-1")]
+        names = [{"replica": name, "hardware": f"GPU {name[0]}"} for name in ("A-1", "A-2", "B-1")]
         return {
             "series": [{"labels": name | labels, "value": value} for name, value in zip(names, values, strict=True)]
         }
@@ -201,7 +201,7 @@ def study():
             "ttft_p95": rows([1.0, 3.0, 7.0]),
             "itl_p95": rows([0.01, 0.03, "NaN"]),
             "prefill_mean": rows([0.1, 0.34, None]),
-            "pool_ttft_p95": {"series": [{"labels": {"hardware": "A"}, "value": 2.75}]},
+            "pool_ttft_p95": {"series": [{"labels": {"hardware": "GPU A"}, "value": 2.75}]},
             "gpu_util_mean": rows([90, 80, 10]),
             "gpu_xid": {"status": "success", "series": []},
             "preemptions": {"status": "error"},
@@ -210,10 +210,17 @@ def study():
     }
 
 
+@pytest.mark.parametrize(("old", "new"), [("B-1", "A-3"), ("A-2", "C-2"), ("B-1", "lone")])
+def test_pools_keep_their_hardwares_name_unless_the_replicas_names_agree_with_it(old, new):
+    pools = production_hour.read(json.loads(json.dumps(study()).replace(old, new))).pools
+    assert [(pool.name, pool.metrics["ttft_ms"]["p95"]) for pool in pools] == [("GPU A", 2750), ("GPU B", 7000)]
+
+
 def test_an_imported_study(cli, tmp_path):
     (tmp_path / "study.json").write_text(json.dumps(study()))
     assert cli("import", "study.json", "--out", "out").status == 0
     result = json.loads((tmp_path / "out/result.json").read_text())
+    assert [(pool["name"], pool["gpu_model"]) for pool in result["pools"]] == [("A", "GPU A"), ("B", "GPU B")]
     first, second = (pool["metrics"] for pool in result["pools"])
     assert (first["ttft_ms"]["p95"], first["ttft_ms"]["p95_bucket"], second["ttft_ms"]["p95"]) == (2750, None, 7000)
     assert (first["itl_ms"], second["itl_ms"], first["gpu_xid_errors"], first["preemptions"]) == (None,) * 4

@@ -30,6 +30,8 @@ FILES = {
     "lines.txt": lines(lambda prompt: {"text": prompt}),
     "array.json": json.dumps([{"instruction": prompt, "input": ""} for prompt in PROMPTS], indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": prompt} for prompt in PROMPTS]}),
+    "tagged.json": json.dumps({"tags": ["x"], "data": [{"text": prompt} for prompt in PROMPTS]}),
+    "sparse.jsonl": lines(lambda prompt: {"messages": None, "prompt": prompt, "tools": None}),
     "prompts.json": json.dumps({"prompts": PROMPTS}),
     "sharegpt.json": json.dumps([{"conversations": [{"from": "human", "value": prompt}]} for prompt in PROMPTS]),
     "a.csv": 'id,prompt\n1,"Größe, bitte; danke"\n2,"Say ""hi"""\n',
@@ -46,6 +48,27 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
     assert [(r.prompt, r.messages, r.body, r.output_tokens) for r in sent] == [
         (prompt, (), {}, 128) for prompt in [*PROMPTS, PROMPTS[0]]
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "sent"),
+    [
+        ("a.jsonl", '{"prompt": "a", "max_completion_tokens": null, "max_tokens": 7}', ("a", 7, {})),
+        ("a.jsonl", '{"prompt": "a", "stop": "1"}', ("a", 128, {"stop": "1"})),
+        ("a.jsonl", '{"context": "Because.", "question": "Why?"}', ("Why?\n\nBecause.", 128, {})),
+        ("a.csv", "Prompt,Temperature,Top P\na,0.5,1", ("a", 128, {"temperature": 0.5, "top_p": 1})),
+        ("a.csv", """messages,stop\n"[{'role': 'user', 'content': 'a'}]",['x']""", ("a", 128, {"stop": ["x"]})),
+    ],
+)
+def test_no_part_of_a_row_is_lost(tmp_path, name, text, sent):
+    (tmp_path / name).write_text(text)
+    (request,) = requests(1, dataset=str(tmp_path / name))
+    assert (request.prompt, request.output_tokens, request.body) == sent
+
+
+def test_the_tags_of_a_lone_row_are_not_prompts(tmp_path):
+    with pytest.raises(InputError, match="line 1: no prompt"):
+        source(dataset=write_lines(tmp_path / "a.jsonl", {"title": "x", "tags": ["a", "b"]}))
 
 
 def test_parquet(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import statistics
 
 import pytest
@@ -10,6 +11,7 @@ from infermeter._model.observation import Buckets, Group
 from infermeter._model.result import Result
 from infermeter._store.folder import to_json
 from infermeter._studies.like import apply_like
+from tests.observe.test_command import study
 from tests.workloads.making import requests
 
 
@@ -42,6 +44,12 @@ def test_without_buckets_the_mean_and_p95_are_met(tmp_path_factory, mean, ratio)
     assert lengths.mean == pytest.approx(mean, rel=0.03)
     if 1 <= ratio <= 10:
         assert lengths.at(0.95) == pytest.approx(mean * ratio, rel=0.03)
+
+
+def test_a_summary_without_lengths_gives_their_means_and_needs_no_import(tmp_path):
+    (tmp_path / "study.json").write_text(json.dumps(study()))
+    flags = apply_like({"like": str(tmp_path / "study.json"), "pool": "B", "input_tokens": 5})
+    assert (flags["rate"], flags["output_tokens"]) == (0.25, "10")
 
 
 def test_the_users_flags_win(tmp_path):

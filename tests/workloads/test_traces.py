@@ -38,6 +38,7 @@ FILES = {
     "named.csv": AZURE.format("30 Nov 2023 23:59:59", "1 Dec 2023 00:00:00.5"),
     "german.csv": AZURE.format("01.02.2024 23:59:59", "02.02.2024 00:00:00.5"),
     "unix.csv": "time,input_tokens,output_tokens\n1700000000000,1200,7\n1700000001500,30,9\n",
+    "limits.csv": "time_s,input_tokens,max_tokens\n0,1200,7\n1.5,30,9\n",
     "unit.csv": "time_us,prompt_tokens,completion_tokens\n0,1200,7\n1500000,30,9\n",
     "unit in brackets.csv": "Time (ms),Input tokens,Output tokens\n0,1200,7\n1500,30,9\n",
 }
@@ -48,6 +49,12 @@ def test_every_form_gives_the_same_requests(tmp_path, name):
     (tmp_path / name).write_text(FILES[name], encoding="utf-8", newline="")
     assert played(workload(trace=str(tmp_path / name))) == [(0, 1200, 7), (1.5, 30, 9)]
     assert not source(trace=str(tmp_path / name)).warnings
+
+
+def test_fractions_under_mooncakes_columns_may_be_seconds(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", mooncake(0, 30, "[1]"), mooncake(0.25, 30, "[2]"))
+    assert [note.code for note in source(trace=path).warnings] == ["time_unit_assumed"]
+    assert not source(trace=path, time_unit="s").warnings
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 It holds means and p95s without the histograms behind them, so its quantiles have no bucket.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,7 +19,7 @@ from infermeter._model.result import Result
 from infermeter._model.secrets import public_json
 from infermeter._telemetry.catalogue import MIB_IN_GIB, Source
 from infermeter._telemetry.gaps import FEWEST_MISSED
-from infermeter._telemetry.groups import QUANTILES
+from infermeter._telemetry.groups import QUANTILES, by_pool
 from infermeter._telemetry.readings import Level, Readings, in_natural_order
 from infermeter._telemetry.survey import ONLY_POOL, Survey
 
@@ -131,10 +132,11 @@ def read(document: object) -> Result:
         if study.schema_version != 1:
             raise ValueError(f"schema_version is {study.schema_version}, and only 1 is known")
         survey = _survey(study)
+        pool_names = _name_pools(survey.replicas)
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"This production study cannot be read: {error}.") from None
     replicas, pools = survey.groups()
-    _add_distributions(study, replicas, pools)
+    _add_distributions(study, replicas, pools, pool_names)
     return Result(kind="observed", job="import", **survey.sections(replicas, pools))
 
 
@@ -177,6 +179,25 @@ def _survey(study: _Study) -> Survey:
     return survey
 
 
+def _name_pools(replicas: Iterable[Readings]) -> dict[str, str]:
+    """Replicas A-01 and A-02 make the pool A, where such names divide the fleet just as its hardware does.
+
+    Gives each hardware's pool.
+    """
+    members = by_pool(replicas)
+    pairs = {
+        (hardware, stem[1] if (stem := re.fullmatch(r"(.+)-\d+", each.name)) else "")
+        for hardware, own in members.items()
+        for each in own
+    }
+    if not len(pairs) == len(members) == len({stem for _, stem in pairs if stem}):
+        return {hardware: hardware for hardware in members}
+    for hardware, stem in pairs:
+        for each in members[hardware]:
+            each.pool, each.gpu_model = stem, each.gpu_model or (None if hardware == ONLY_POOL else hardware)
+    return dict(pairs)
+
+
 def _add_value(readings: Readings, key: str, labels: dict[str, str], value: float) -> None:
     if key in _COUNTS:
         signal, source = _COUNTS[key]
@@ -197,9 +218,13 @@ def _add_value(readings: Readings, key: str, labels: dict[str, str], value: floa
         readings.xid_codes = [*(readings.xid_codes or []), *filter(None, [int(value)])]
 
 
-def _add_distributions(study: _Study, replicas: list[Group], pools: list[Group]) -> None:
+def _add_distributions(study: _Study, replicas: list[Group], pools: list[Group], pool_names: dict[str, str]) -> None:
     """A pool's p95 is the one that the file states; it is never made from those of its replicas."""
-    named = {"replica": {each.name: each for each in replicas}, "hardware": {each.name: each for each in pools}}
+    by_name = {each.name: each for each in pools}
+    named = {
+        "replica": {each.name: each for each in replicas},
+        "hardware": {hardware: by_name[name] for hardware, name in pool_names.items()},
+    }
     members: dict[str | None, list[Group]] = {}
     for replica in replicas:
         members.setdefault(replica.pool, []).append(replica)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from infermeter._io.text import read_json
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import MAX_TOKENS
 from infermeter._model.observation import Buckets, Group
+from infermeter._model.result import Result
 from infermeter._store.folder import load_result
 
 _SHAPES = ("rate", "concurrency", "burst", "clients")
@@ -24,7 +26,7 @@ def apply_like(flags: Mapping[str, Any]) -> dict[str, Any]:
     if not any(shape in flags for shape in _SHAPES):
         found["rate"] = float(f"{rate:.4g}") if (rate := _positive(group.metrics.get("request_rps"))) else None
     for key in ("output_tokens",) if "dataset" in flags else ("input_tokens", "output_tokens"):
-        found[key] = flags.get(key) or _lengths(group.metrics.get(key), group.buckets.get(key))
+        found[key] = flags.get(key) or _lengths(_figures(group, key), group.buckets.get(key))
     if missing := next((key for key, value in found.items() if value is None), None):
         raise InputError(
             f"{flags['like']} has no {missing.replace('_', ' ')} for {group.name}: it saw no traffic, or lacks that "
@@ -35,8 +37,17 @@ def apply_like(flags: Mapping[str, Any]) -> dict[str, Any]:
     return found | dict(flags)
 
 
+def _observation(path: Path) -> Result:
+    """A production summary needs no `import` first."""
+    from infermeter._store import production_hour  # only --like pays for loading the telemetry
+
+    if path.is_file() and production_hour.looks_like(document := read_json(path)):
+        return production_hour.read(document)
+    return load_result(path)
+
+
 def _group(path: Path, name: str | None) -> Group:
-    result = load_result(path)
+    result = _observation(path)
     groups = {group.name: group for group in (*result.replicas, *result.pools)}
     if not groups:
         raise InputError(
@@ -55,9 +66,17 @@ def _positive(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 < value < float("inf") else None
 
 
-def _lengths(figures: object, buckets: Buckets | None) -> str | None:
+def _figures(group: Group, key: str) -> dict[str, Any]:
+    """An engine without histograms of lengths still gives their mean, as tokens over requests."""
+    if isinstance(figures := group.metrics.get(key), dict):
+        return figures
+    tokens, requests = (_positive(group.metrics.get(name)) for name in (f"total_{key}", "requests"))
+    return {"mean": tokens and requests and tokens / requests}
+
+
+def _lengths(figures: Mapping[str, Any], buckets: Buckets | None) -> str | None:
     """A distribution with the observed mean, and with the observed buckets or else the observed p95."""
-    if not isinstance(figures, dict) or not (mean := _positive(figures.get("mean"))):
+    if not (mean := _positive(figures.get("mean"))):
         return None
     if buckets and buckets.bounds and (total := sum(buckets.counts)) > 0:
         edges = [0.0, *buckets.bounds, 2 * buckets.bounds[-1]]

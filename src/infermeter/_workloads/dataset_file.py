@@ -1,7 +1,9 @@
 """Reads prompts and conversations into one form: OpenAI-style messages."""
 
+import ast
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,10 @@ _COLUMNS = {
 _BODIES = ("body", "params")  # of OpenAI's and Anthropic's batch files
 _NOT_PASSED = ("model", "stream", "stream_options", *_COLUMNS["output"])
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_PASSED = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "stop", *_SAMPLING)
+_PASSED = (
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs"),
+    *("stop", "logit_bias", *_SAMPLING),
+)
 _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
@@ -100,7 +105,7 @@ def _rows(path: Path, kind: str, prompts: Collection[str], names: dict[str, tupl
         with open_text(path) as file:
             yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
     else:
-        with open_table(path, [*prompts, *columns]) as table:
+        with open_table(path, dict.fromkeys([*prompts, *columns])) as table:
             table.column(*prompts)  # refuses two of one name
             numbers = [table.column(*names["output"]), *map(table.column, _SAMPLING)]
             for row in table:
@@ -126,9 +131,27 @@ def _encodable(row: Any) -> Any:
 @lru_cache(maxsize=64)
 def _keys(found: tuple[str, ...], names: tuple[tuple[str, tuple[str, ...]], ...]) -> dict[str, str]:
     keys = {role: key for role, own in names if (key := find_key(found, own))}
-    if find_key([keys.get("prompt", "")], ["instruction"]) and (context := find_key(found, ("input", "context"))):
-        keys["context"] = context  # Alpaca and Dolly split a prompt in two
+    halves = ("input", "context") if find_key([keys.get("prompt", "")], ["instruction"]) else ("context",)
+    if context := find_key(found, halves):
+        keys["context"] = context  # Alpaca, Dolly, SQuAD and LongBench split a prompt in two
     return {role: key for role, key in keys.items() if role == "prompt" or key != keys.get("prompt")}
+
+
+@lru_cache(maxsize=64)
+def _settings(found: tuple[str, ...]) -> dict[str, str]:
+    """The API's name of each setting that a row has -> the row's name for it."""
+    return {name: key for name in _PASSED if (key := find_key(found, [name]))}
+
+
+def _structure(value: Any) -> Any:
+    """A cell that holds a list or an object, in JSON or as pandas writes it, as that value."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    if (parsed := embedded(value)) is not value:
+        return parsed
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    return value
 
 
 def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...], used: dict[str, str]) -> Entry:
@@ -136,21 +159,24 @@ def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...
         return Entry(place, _messages(row), None, {}, False)
     if not isinstance(row, dict):
         raise _RowError(f"found {str(row)[:40]!r}, but expected a prompt or an object that holds one.")
-    batch = next((body for key in _BODIES if isinstance(body := embedded(row.get(key)), dict)), None)
+    batch = next((body for key in _BODIES if isinstance(body := _structure(row.get(key)), dict)), None)
     row = batch if batch and "prompt" not in _keys(tuple(row), names) else row
     keys = _keys(tuple(row), names)
     if "prompt" not in keys:
         hint = "Give a trace with --trace." if find_key(row, ["timestamp"]) else "Name it with --column prompt=NAME."
         raise _RowError(f"no prompt. Found the keys {listing(row)}; expected one of {listing(names[0][1])}. {hint}")
     used.update(keys)
-    given = {role: row[key] for role, key in keys.items() if row[key] not in (None, "")}
+    # A table gives every row every column, and leaves empty those that the row does not use.
+    filled = tuple(key for key, value in row.items() if value not in (None, ""))
+    read, keys = keys.values(), _keys(filled, names)
+    given = {role: row[key] for role, key in keys.items()}
     prompt = given.get("prompt", "")
-    if prompt and keys["prompt"].lower() in _CONVERSATIONS and not isinstance(prompt := embedded(prompt), list):
+    if prompt and keys["prompt"].lower() in _CONVERSATIONS and not isinstance(prompt := _structure(prompt), list):
         raise _RowError(f"{keys['prompt']!r} holds {str(prompt)[:40]!r}, but expected a JSON list of messages.")
     several = isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str) for item in prompt)
     if several and keys["prompt"].lower() not in _CONVERSATIONS:
         raise _RowError(f"{keys['prompt']!r} holds several texts. Give each its own row, or name the key 'turns'.")
-    if isinstance(prompt, str) and "context" in given:
+    if isinstance(prompt, str) and prompt and isinstance(given.get("context"), str):
         prompt = f"{prompt}\n\n{given['context']}"
     messages = _messages(prompt)
     if isinstance(given.get("system"), str | list) and not any(m["role"] == "system" for m in messages):
@@ -158,9 +184,12 @@ def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...
     if isinstance(given.get("reply"), str):
         messages.append({"role": "assistant", "content": given["reply"]})
     if batch and row is batch:
-        body = {key: value for key, value in row.items() if key not in (*_NOT_PASSED, *keys.values())}
+        body = {key: value for key, value in row.items() if key not in (*_NOT_PASSED, *read, *keys.values())}
     else:
-        body = {key: embedded(row[key]) for key in _PASSED if key in row and row[key] not in (None, "")}
+        body = {
+            name: _structure(row[key]) if name == "stop" else embedded(_structure(row[key]))
+            for name, key in _settings(filled).items()
+        }
     is_sharegpt = isinstance(prompt, list) and any(isinstance(item, str) or "from" in item for item in prompt)
     return Entry(place, messages, _length(given.get("output"), keys.get("output")), body, is_sharegpt)
 

@@ -13,6 +13,7 @@ from infermeter._model.errors import InputError, import_extra
 Place = int | str  # a line, or words such as "row 3"
 Row = tuple[Place, Any]
 _BY_SUFFIX = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
+_WRAPPERS = ("data", "rows", "items", "prompts", "questions", "queries", "texts")
 _PACKED = ("gz", "zip", "zst", "bz2", "xz", "xlsx", "xls", "ods", "arrow")
 
 
@@ -58,11 +59,17 @@ def json_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
         return chain([first, second], values)
     document = first[1]
     if isinstance(document, dict) and not find_key(document, columns):
-        arrays = [value for value in document.values() if isinstance(value, list)]
-        document = arrays[0] if len(arrays) == 1 and all(isinstance(row, dict | str) for row in arrays[0]) else document
+        arrays = [value for key, value in document.items() if _holds_rows(value, key, len(document) == 1)]
+        document = arrays[0] if len(arrays) == 1 else document
     if not isinstance(document, list) or (document and isinstance(document[0], dict) and "role" in document[0]):
         return iter([first])
     return ((f"entry {number}", value) for number, value in enumerate(document, 1))
+
+
+def _holds_rows(value: Any, key: str, alone: bool) -> bool:
+    """Texts beside other keys may as well be one row's tags, so their key must say that they are rows."""
+    kinds = (dict, str) if alone or find_key([key], _WRAPPERS) else dict
+    return isinstance(value, list) and bool(value or alone) and all(isinstance(row, kinds) for row in value)
 
 
 def parquet_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:

@@ -108,6 +108,11 @@ def _time_unit(file: TraceFile, asked: str | None, warnings: list[Note]) -> str:
     earliest = float(np.asarray(file.times).min())
     as_unix_time = [unit for unit, size in TIME_UNITS.items() if _UNIX_TIMES_S[0] < earliest * size < _UNIX_TIMES_S[1]]
     if file.time_unit and (not as_unix_time or file.format == "infermeter"):
+        times = np.asarray(file.times)
+        # Mooncake's own times are whole milliseconds; other people's files with its columns may be in seconds.
+        if file.format == "mooncake" and file.columns["time"].isalpha() and (times % 1).any():
+            message = f"{file.path.name} has Mooncake's columns, so its times are read as milliseconds."
+            warnings.append(Note("time_unit_assumed", f"{message} If they are seconds, give --time-unit s."))
         return file.time_unit
     if not as_unix_time:
         message = f"{file.path.name} does not say the unit of its times, so they are read as seconds (see --time-unit)."

@@ -34,7 +34,7 @@ _COLUMNS = {
     ),
     "output": (
         *("output_length", "GeneratedTokens", "Response tokens"),
-        *("output_tokens", "completion_tokens", "output_len", "num_decode_tokens"),
+        *("output_tokens", "completion_tokens", "output_len", "num_decode_tokens", "max_tokens"),
     ),
     "blocks": ("hash_ids",),
 }
@@ -132,7 +132,7 @@ class TraceFile:
                 self.inputs.append(_tokens(row[key := size]))
                 if output:
                     self.outputs.append(_tokens(row[key := output]))
-                self._add_ids(row.get(key := blocks) or [])
+                self._add_ids(embedded(row.get(key := blocks)) or [])
             except (KeyError, TypeError, IndexError):
                 found = f"the keys {listing(row)}" if isinstance(row, dict) else repr(str(row)[:40])
                 wanted = listing(filter(None, (time, size, output)))
