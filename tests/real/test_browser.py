@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from msgspec.structs import replace
+from playwright.sync_api import expect, sync_playwright
 
 from infermeter._report.html import write_html
 from tests.real import servers
@@ -40,9 +41,9 @@ def browser():
 @pytest.fixture
 def opened(browser, tmp_path):
     @contextmanager
-    def open_page(*results, comparison=None, **options):
+    def open_page(*results, comparisons=(), **options):
         path, trouble = tmp_path / "report.html", []
-        write_html(list(results), path, comparison)
+        write_html(list(results), path, comparisons)
         with browser.new_context(offline=True, **options) as context:
             page = context.new_page()
             page.on("console", lambda message: trouble.append(message.text))
@@ -74,7 +75,7 @@ def test_each_kind_is_drawn_on_a_desktop_and_a_phone(opened, kind):
 def test_a_comparison_with_long_names_that_look_like_markup(opened):
     name = "<img src=x onerror=console.error(1)>" + "long" * 30
     found = samples.kinds(name)
-    with opened(found["sweep"], found["run"], comparison=samples.comparison(name)) as page:
+    with opened(found["sweep"], found["run"], comparisons=[samples.comparison(name)]) as page:
         check_layout(page)
         assert name in page.inner_text("main")
 
@@ -105,3 +106,17 @@ def test_the_charts_need_no_script(opened):
     with opened(samples.kinds()["sweep"], java_script_enabled=False) as page:
         assert page.locator(".plot .line").first.bounding_box()["width"] > 200
         assert page.locator("button:visible").count() == 0
+
+
+def test_a_long_gpu_name_does_not_push_a_pool_off_a_phone(opened):
+    seen = samples.observation()
+    pools = [replace(seen.pools[0], name=f"pool {n}", gpu_model="NVIDIA RTX PRO 5000 72GB Blackwell") for n in (1, 2)]
+    with opened(replace(seen, pools=pools), viewport={"width": 400, "height": 800}) as page:
+        assert page.locator(".scroll").first.evaluate("(table) => table.scrollWidth <= table.clientWidth")
+
+
+def test_a_table_says_so_while_it_is_cut(opened):
+    with opened(samples.kinds()["sweep"], viewport={"width": 320, "height": 800}) as page:
+        expect(page.locator(".scroll").first).to_have_class("scroll cut")
+        page.set_viewport_size({"width": 1280, "height": 800})
+        expect(page.locator(".cut")).to_have_count(0)

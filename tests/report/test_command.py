@@ -42,3 +42,9 @@ def test_bad_input_is_refused_and_the_result_stays(cli, tmp_path, words, message
     ran = cli("report", *words)
     assert ran.status == 2 and message in ran.stderr
     assert (tmp_path / "one/result.json").read_bytes() == before
+
+
+def test_more_results_are_each_compared_with_the_first(cli, tmp_path):
+    assert cli("report", "old", "new", "one", "--html", "all.html").status == 0
+    page = (tmp_path / "all.html").read_text(encoding="utf-8")
+    assert "new against old: " in page and "one against old: " in page and "From old (base) to one (new)" in page

@@ -80,3 +80,11 @@ def test_plain_lines_need_no_rich():
     code = "import sys, infermeter._report.live as live\nwith live.TerminalListener() as heard: heard.say('')\n"
     code += "print('rich' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_a_figure_that_does_not_fit_is_left_out_whole(monkeypatch):
+    for name, value in {"TERM": "xterm", "COLUMNS": "80", "TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    play(replace(PROGRESS, ok=123_456, in_flight=1024, output_tps=20_000.0, ttft_ms=1282.0, e2e_ms=12_416.0), 1)
+    assert "TTFT 1,282 ms" in terminal.getvalue() and "E2E" not in terminal.getvalue()

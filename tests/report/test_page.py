@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from infermeter._model.load import Load
+from infermeter._model.note import Note
 from infermeter._report.chart import Axis
 from infermeter._report.html import write_html
 from infermeter._report.observation import observation_strips
@@ -55,7 +56,7 @@ def test_outside_text_adds_no_markup(page):
     def everything(text):
         results = list(kinds(text).values())
         labels = [f"{text} {place}" for place in range(len(results))]
-        return page(*results, comparison=samples.comparison(text), labels=labels)
+        return page(*results, comparisons=[samples.comparison(text)], labels=labels)
 
     plain, marked = everything("x" * len(MARKUP)), everything(MARKUP)
     assert marked.shape() == plain.shape()
@@ -77,7 +78,7 @@ def test_the_answer_the_verdict_and_the_warnings_precede_the_evidence(page):
         "Warning: short replies",
         "<table",
         "<figure",
-        "infermeter run --model",
+        "Run it again",
     ]
     assert sorted(parts, key=source.index) == parts
     assert "Per request: (last chunk − first chunk)" in source
@@ -175,3 +176,21 @@ def test_a_scale_keeps_the_order_and_has_a_few_ticks(values, may_log, from_zero)
 
 def test_large_ticks_are_short_enough_for_the_margin():
     assert [text for _, text in Scale(Axis("Gaps"), [15_000]).ticks] == ["0", "5k", "10k", "15k"]
+
+
+def test_the_curve_skips_a_point_that_ended_early():
+    points = [*samples.sweep()[:3], replace(samples.sweep()[3], complete=False)]
+    drawn = draw(chart(sweep_charts(curves(result(*points))), "Throughput by load"))
+    assert re.search(r'class="line"[^>]* d="(.*?)"', drawn)[1].count("L") == 2
+    assert drawn.count('class="dot') == 4
+
+
+def test_each_point_keeps_its_own_warning(page):
+    points = [replace(one, warnings=[Note("few", f"Only {one.load.level}.")]) for one in samples.sweep()[:2]]
+    text = page(result(*points)).text
+    assert (text.count("Only 1."), text.count("Only 2.")) == (1, 2)
+
+
+def test_a_command_is_copied_whole(page):
+    command = "infermeter run  host --slo 'ttft<1s' --x='a  b'"
+    assert command in page(result(point(), command=command)).text

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from infermeter._model.note import Note
 from infermeter._report.comparison import comparison_markdown, show_comparison
-from infermeter._report.terminal import show, show_warnings
+from infermeter._report.summary import caveats, verdicts
+from infermeter._report.terminal import show, show_ending, show_warnings
 from infermeter._report.wording import number
 from tests.report import samples
 from tests.report.samples import kinds, point, result, sweep
@@ -146,11 +147,60 @@ def test_a_warning_that_points_share_is_given_once(capsys):
         "",
         "Warning: own",
         "  Of the result.",
-        "",
-        "Warning: few at concurrency 1, 2, 4; the figures are those of concurrency 4",
-        "  Only 4.",
+        "Warning: few at concurrency 1, 2, 4",
+        "  At concurrency 4: Only 4.",
         "",
     ]
+
+
+def test_a_warning_s_heading_is_short_and_its_example_is_the_recommended_setting():
+    tuned = samples.study()
+    points = [replace(one, warnings=[Note("few", f"Of {place}.")]) for place, one in enumerate(tuned.points)]
+    points[4] = replace(points[4], valid=False, warnings=[Note("late", "Late.")])
+    assert caveats(replace(tuned, points=points)) == [
+        ("late", "Late.", "at cohort fast, slots=2, concurrency 8"),
+        ("few", "At cohort chat, slots=3, concurrency 8: Of 2.", "at 5 of 6 points"),
+    ]
+    long = [replace(one, cohort="a cohort with a long name" * (one.cohort == "fast")) for one in points]
+    assert caveats(replace(tuned, points=long))[0][1:] == (
+        "At cohort a cohort with a long name, slots=2, concurrency 8: Late.",
+        "at 1 of 6 points",
+    )
+
+
+def test_a_capacity_search_does_not_dwell_on_the_levels_that_it_cut_short(shown):
+    found = kinds()["capacity"]
+    cut = replace(found.points[-1], complete=False, warnings=[Note("few_samples", "Few."), Note("own", "Kept.")])
+    found = replace(found, points=[*(replace(one, warnings=[]) for one in found.points[:-1]), cut])
+    assert [caveat.code for caveat in caveats(found)] == ["own"]
+    assert "Output tokens per second, at concurrency 8" in shown(found)
+
+
+@pytest.mark.parametrize(
+    ("met", "text"),
+    [
+        ([None, None, False], "SLO missed at 1 of 3 points, not judged at 2"),
+        ([True, False, None], "SLO met at 1 of 3 points, not judged at 1"),
+        ([True, True, False], "SLO met at 2 of 3 points"),
+        ([False, False], "SLO missed"),
+        ([None, None], "SLO not judged"),
+    ],
+)
+def test_a_point_that_was_not_judged_has_not_missed(met, text):
+    points = [replace(one, slo=replace(one.slo, met=each)) for one, each in zip(sweep(), met, strict=False)]
+    assert verdicts(result(*points))[-1].text == text
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_ends_with_the_answer(terminal, capsys, monkeypatch):
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: terminal)
+    show_ending(result(*sweep(), findings=[Note("knee", "Eight fit.")]))
+    assert ("In short: Eight fit." in capsys.readouterr().err) == terminal
+
+
+def test_an_unstated_load_reads_as_words(shown):
+    assert shown(result(replace(point(), load=replace(point().load, level=None)))).startswith("At an unstated load: ")
 
 
 @pytest.mark.parametrize("kind", ["run", "cohorts", "capacity", "observation", "study", "plan"])

@@ -21,13 +21,13 @@ def main(
     Parameters
     ----------
     results
-        A result's folder, or its result.json. Several are overlaid in the HTML file, and two are compared.
+        A result's folder, or its result.json. Several are overlaid in the HTML file, and compared with the first.
     html
         Write one HTML file that works offline, in place of the tables.
     json
         Print the result document; for several results, a list of them.
     """
-    from infermeter._report.terminal import show, show_warnings
+    from infermeter._report.terminal import show, show_ending, show_warnings
     from infermeter._store.folder import load_result, to_json
 
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm") and not html.is_char_device():
@@ -37,11 +37,13 @@ def main(
         from infermeter._report.html import write_html
         from infermeter._studies.compare import compare
 
-        paired = len(loaded) == 2 and all(result.points for result in loaded)
-        comparison = compare(loaded[0], loaded[1], names=(labels[0], labels[1])) if paired else None
+        (base, base_name), *others = zip(loaded, labels, strict=True)
+        comparisons = [
+            compare(base, new, names=(base_name, name)) for new, name in others if base.points and new.points
+        ]
         try:
             html.parent.mkdir(parents=True, exist_ok=True)
-            write_html(loaded, html, comparison, labels)
+            write_html(loaded, html, comparisons, labels)
         except OSError as error:
             raise InputError(f"--html {html} cannot be written: {error.strerror}. Name another place.") from None
         print(f"Wrote {html}", file=sys.stderr)
@@ -49,9 +51,12 @@ def main(
         documents = [result.to_dict() for result in loaded]
         sys.stdout.buffer.write(to_json(documents[0] if len(loaded) == 1 else documents))
     for place, result in enumerate(loaded):
-        if not html and not json:
+        if html or json:
+            show_warnings(result)
+        else:
             show(result, title=labels[place] if len(loaded) > 1 else "")
-        show_warnings(result)
+            sys.stdout.flush()
+            show_ending(result)
     return 0
 
 

@@ -17,6 +17,7 @@ class Dot(NamedTuple):
     y_range: Interval | None = None  # a whisker; the extent of a band
     hollow: bool = False
     ring: bool = False  # singled out
+    apart: bool = False  # the line passes it by
 
 
 class Line(Struct, frozen=True):

@@ -35,7 +35,7 @@ class Screen:
         return Text(encodable(printable(text), self._console.encoding), style=style)
 
     def line(self, *parts: Text, indent: int = 0) -> None:
-        """Wrapped between words only, so that a path, a URL or a figure stays whole."""
+        """Wrapped between words; only a word longer than the line is broken."""
         text = Text.assemble(*parts)
         for line in text.wrap(self._console, self._console.width - indent, overflow="ignore" if not text else None):
             line.rstrip()

@@ -38,7 +38,7 @@ class Section(NamedTuple):
 
 
 def write_html(
-    results: list[Result], path: Path, comparison: Comparison | None = None, labels: Sequence[str] = ()
+    results: list[Result], path: Path, comparisons: Sequence[Comparison] = (), labels: Sequence[str] = ()
 ) -> None:
     """`labels` name the results where there are several."""
     environment = jinja2.Environment(
@@ -52,18 +52,34 @@ def write_html(
     environment.globals.update(
         draw=svg.draw, swatch=svg.swatch, mark=mark, summary=summary, FIGURES=FIGURES, KINDS=KINDS
     )
-    if comparison and not labels:
-        labels = [comparison.base.name, comparison.new.name]
     labels = labels or [f"Result {place}" for place in range(1, len(results) + 1)]
     page = environment.get_template("page.html").render(
         results=[(label, result, _filled(_sections(result))) for label, result in zip(labels, results, strict=True)],
-        overlay=_filled(_overlay(results, labels, comparison)) if len(results) > 1 else [],
-        findings=[note.message for note in comparison.findings] if comparison else [],
-        gate=comparison_verdicts(comparison) if comparison else [],
-        doubts=comparison_caveats(comparison) if comparison else [],
+        overlay=_filled(_overlay(results, labels, comparisons)) if len(results) > 1 else [],
+        findings=_findings(comparisons),
+        gate=[verdict for comparison in comparisons for verdict in comparison_verdicts(comparison)],
+        doubts=_doubts(comparisons),
         definitions=_definitions(results),
     )
     path.write_text(page, encoding="utf-8")
+
+
+def _findings(comparisons: Sequence[Comparison]) -> list[str]:
+    """Of several comparisons, the answer of each."""
+    if len(comparisons) == 1:
+        return [note.message for note in comparisons[0].findings]
+    return [
+        f"{one.new.name} against {one.base.name}: {note.message}" for one in comparisons for note in one.findings[:1]
+    ]
+
+
+def _doubts(comparisons: Sequence[Comparison]) -> list[summary.Caveat]:
+    concerned: dict[summary.Caveat, list[str]] = {}
+    for comparison in comparisons:
+        for caveat in comparison_caveats(comparison):
+            concerned.setdefault(caveat, []).append(comparison.new.name)
+    several = len(comparisons) > 1
+    return [caveat._replace(places=f"for {', '.join(new)}" * several) for caveat, new in concerned.items()]
 
 
 def _sections(result: Result) -> Iterator[Section]:
@@ -71,9 +87,8 @@ def _sections(result: Result) -> Iterator[Section]:
     brief, rest = [table for table in every if table.brief], [table for table in every if not table.brief]
     if result.kind == "observed":
         zone = result.observation.timezone if result.observation else "UTC"
+        yield Section("Pools and replicas", list(observation_charts(result)), brief)
         yield Section("Over time", list(observation_strips(result)), note=f"Times are in {zone}. A break is a gap.")
-        yield Section("Pools and replicas", list(observation_charts(result)))
-        yield Section("Figures", tables=brief)
         rest += showable([query_table(result.observation)] if result.observation else [])
     elif result.study:
         yield Section("Fronts", list(study_charts(result, result.study)))
@@ -109,13 +124,18 @@ def _details(points: Sequence[Point]) -> Section:
         chosen = [points[round(at * (len(points) - 1) / (_POINTS_IN_DETAIL - 1))] for at in range(_POINTS_IN_DETAIL)]
         note = f"{_POINTS_IN_DETAIL} of the {len(points):,} points. result.json holds them all."
     folded = [
-        (named.full(point), _filled([Section("", tables=showable(point_tables(point))), *_point_sections(point)]))
+        (named.full(point), _filled([Section("", tables=showable(_tables_of(point))), *_point_sections(point)]))
         for point in chosen
     ]
     return Section("Point by point", note=note, folded=folded)
 
 
-def _overlay(results: Sequence[Result], labels: Sequence[str], comparison: Comparison | None) -> Iterator[Section]:
+def _tables_of(point: Point) -> Iterator[Table]:
+    yield from point_tables(point)
+    yield facts("Warnings", ((note.code.replace("_", " "), note.message) for note in point.warnings))
+
+
+def _overlay(results: Sequence[Result], labels: Sequence[str], comparisons: Sequence[Comparison]) -> Iterator[Section]:
     mixed = len({result.kind for result in results}) > 1
     drawn = [
         curve
@@ -125,8 +145,8 @@ def _overlay(results: Sequence[Result], labels: Sequence[str], comparison: Compa
     ]
     note = "These results are of different kinds. They share the axes, but none is ranked against another."
     yield Section("Overlaid", list(sweep_charts(drawn)), note=note * mixed)
-    if comparison:
-        yield Section(f"From {labels[0]} (base) to {labels[1]} (new)", tables=comparison_tables(comparison))
+    for one in comparisons:
+        yield Section(f"From {one.base.name} (base) to {one.new.name} (new)", tables=comparison_tables(one))
 
 
 def _filled(sections: Iterable[Section]) -> list[Section]:

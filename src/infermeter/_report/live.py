@@ -54,7 +54,10 @@ class TerminalListener(Listener):
         text = Text(no_wrap=True, overflow="crop")
         text.append(_safe("█" * filled), "cyan").append(_safe("─" * (_BAR - filled)), "dim")
         text.append(f" {'  '.join(_extent(progress))}  ").append(_safe(progress.label), "bold").append("\n")
-        text.append("  ".join([*_counts(progress), *_figures(progress)]))
+        parts = [*_counts(progress), *_figures(progress)]
+        while len("  ".join(parts)) > self._live.console.width:  # half a figure would read as another
+            parts.pop()
+        text.append("  ".join(parts))
         text.highlight_regex(r"\b[1-9][\d,]* failed", "bold red")
         with contextlib.suppress(OSError):
             self._live.update(text, refresh=True)

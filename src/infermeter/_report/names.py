@@ -100,6 +100,11 @@ def level(point: Point) -> str:
     return DASH if point.load.level is None else f"{point.load.level:,.7g}"
 
 
+def load(point: Point) -> str:
+    """As it reads after "at"."""
+    return "an unstated load" if point.load.level is None else str(point.load)
+
+
 def label(key: str) -> str:
     """`ttft_ms.p95` as `TTFT p95`."""
     name, _, statistic = key.partition(".")
@@ -162,12 +167,6 @@ def rate_unit(key: str) -> str:
 def charts(point: Point) -> Charts | None:
     """The point's drawing data, or that of its first repeat."""
     return next((part.charts for part in (point, *point.repeats) if part.charts), None)
-
-
-def busiest(points: Sequence[Point]) -> Point | None:
-    """Of the points with drawing data, the one with the most requests in flight."""
-    drawn = [point for point in points if charts(point)]
-    return max(drawn, key=lambda point: figure(point.metrics, "peak_concurrency") or 0, default=None)
 
 
 def flawed(point: Point) -> bool:

@@ -78,7 +78,7 @@ def _distributions(point: Point) -> Table:
         if _worth_a_row(point, key)
     ]
     columns = [Column("", words=True), *map(Column, statistics)]
-    return Table(f"Per request at {point.load}", columns, rows, note=_counts(point))
+    return Table(f"Per request at {names.load(point)}", columns, rows, note=_counts(point))
 
 
 def _worth_a_row(point: Point, key: str) -> bool:

@@ -8,10 +8,11 @@ from infermeter._model.result import Point, Result
 from infermeter._model.study import Study
 from infermeter._report import names
 from infermeter._report.names import Names
-from infermeter._report.table import Mark
+from infermeter._report.table import Mark, verdict
 from infermeter._report.wording import KINDS, count, figure, number, plain, quantity, span
 
-_PLACES_CHARACTERS = 60
+_PLACES_CHARACTERS = 40  # so that a heading takes one line
+_OF_SHORT_RUNS = ("few_samples", "short_window")
 
 
 class Caveat(NamedTuple):
@@ -115,27 +116,44 @@ def headlines(result: Result) -> list[Headline]:
 def commands(result: Result) -> list[tuple[str, str]]:
     """What to type next, and what for."""
     found = [("To confirm it on a real server", result.plan.confirm)] if result.plan else []
-    recommended = result.study.recommended if result.study else []
-    found += [(f"To launch the setting recommended for {one.cohort}", one.command) for one in recommended]
-    return [(purpose, command) for purpose, command in found if command]
+    cohorts: dict[str | None, list[str]] = defaultdict(list)
+    for one in result.study.recommended if result.study else []:
+        cohorts[one.command].append(one.cohort)
+    launches = [(f"To launch the setting recommended for {', '.join(named)}", text) for text, named in cohorts.items()]
+    return [(purpose, command) for purpose, command in [*found, *launches] if command]
+
+
+def decisive(result: Result) -> list[Point]:
+    """The points that the answer rests on, where it singles some out."""
+    if result.capacity:
+        return [point for point in result.points if point.load.level == result.capacity.level]
+    if result.study:
+        chosen = {one.point for one in result.study.recommended}
+        return [point for place, point in enumerate(result.points) if place in chosen]
+    return [point for point in result.points if point.knee]
 
 
 def caveats(result: Result) -> list[Caveat]:
-    """The result's warnings, then its points'. One that several points share is given once, in its last wording."""
+    """The result's warnings, then its points', those of invalid points first.
+
+    One that several points share is given once, in the words of a decisive point or else of the last.
+    """
     merged = [Caveat(note.code, note.message) for note in dict.fromkeys(result.warnings)]
-    named = Names(result.points)
+    named, chosen = Names(result.points), {id(point) for point in decisive(result)}
     found: dict[str, list[tuple[Point, Note]]] = defaultdict(list)
     for point in result.points:
+        cut_on_purpose = bool(result.capacity and result.complete) and not point.complete
         for note in point.warnings:
-            if note not in result.warnings:
+            if note not in result.warnings and not (cut_on_purpose and note.code in _OF_SHORT_RUNS):
                 found[note.code].append((point, note))
-    for code, pairs in found.items():
-        last = pairs[-1][0]
+    for code, pairs in sorted(found.items(), key=lambda item: any(point.valid is not False for point, _ in item[1])):
+        example = max((point for point, _ in reversed(pairs)), key=lambda point: id(point) in chosen)
         places = list(dict.fromkeys(named.full(point) for point, _ in pairs))
-        where = _places(places, len(result.points))
-        if len(places) > 1 and len({note.message for _, note in pairs}) > 1:
-            where += f"; the figures are those of {named.full(last)}"
-        merged += [Caveat(code, note.message, where) for point, note in pairs if point is last]
+        where, name = _places(places, len(result.points)), named.full(example)
+        differ = len(places) > 1 and len({note.message for _, note in pairs}) > 1
+        unnamed = len(places) == 1 and where not in ("", f"at {name}")
+        opening = f"At {name}: " * (differ or unnamed)
+        merged += [Caveat(code, opening + note.message, where) for point, note in pairs if point is example]
     return list(dict.fromkeys(merged))
 
 
@@ -146,19 +164,17 @@ def _places(places: list[str], total: int) -> str:
         return "at every point"
     heads, levels = zip(*(place.rpartition(" ")[::2] for place in places), strict=True)
     listed = f"{heads[0]} {', '.join(levels)}" if len(set(heads)) == 1 else "; ".join(places)
-    return (
-        f"at {listed}"
-        if len(places) == 1 or len(listed) < _PLACES_CHARACTERS
-        else f"at {len(places)} of {total} points"
-    )
+    return f"at {listed}" if len(listed) <= _PLACES_CHARACTERS else f"at {len(places)} of {total} points"
 
 
 def _slo_mark(judged: list[bool | None]) -> Mark:
-    if all(judged):
-        return Mark("SLO met", "good")
-    if any(judged):
-        return Mark(f"SLO met at {judged.count(True)} of {len(judged)} points", "warn")
-    return Mark("SLO missed", "bad") if False in judged else Mark("SLO not judged", "warn")
+    """A point that was not judged has not missed."""
+    if len(set(judged)) == 1:
+        text, tone = verdict(judged[0])
+        return Mark(f"SLO {text}", tone)
+    first, *rest = (met for met in (True, False, None) if met in judged)
+    text = f"SLO {verdict(first).text} at {judged.count(first)} of {len(judged)} points"
+    return Mark(text + f", not judged at {judged.count(None)}" * (None in rest), "warn" if first else "bad")
 
 
 def _front(points: list[Point], study: Study) -> str:
@@ -179,7 +195,7 @@ def _sum_up(points: list[Point], named: Names) -> str:
     rate = names.throughput(points)
     point = _best(points, rate)
     curve, failed = named.curve(point), point.requests.failed or 0
-    place = f"{point.load} ({curve})" if curve else str(point.load)
+    place = names.load(point) + f" ({curve})" * bool(curve)
     if point.requests.ok == 0:
         return f"At {place}, no request succeeded" + (f"; {failed:,} failed." if failed else ".")
     parts = [f"{number(point.metrics[rate])} {names.rate_unit(rate)}"] if names.present([point], rate) else []

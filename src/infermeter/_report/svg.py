@@ -95,7 +95,7 @@ class _Drawing:
         yield "</svg>"
 
     def _stretched(self, line: Line) -> Iterator[str]:
-        dots = line.dots
+        dots = [dot for dot in line.dots if not dot.apart]
         if line.style in ("bars", "spans"):
             yield f'<path class="{line.style[:-1]}" d="{"".join(self._box(dot, line) for dot in dots)}"/>'
             return
@@ -136,7 +136,8 @@ class _Drawing:
             if guide.axis == "x":
                 x = self.percent(guide.value)
                 yield f'<line class="{look}" x1="{x}" x2="{x}" y2="{self.height}"/>'
-                yield self._label(guide.label, guide.value, [11, 25, 39, 53], f"label {look}")
+                above = [] if self.chart.lines[0].style == "bars" else [-3.0]  # clear of the markers
+                yield self._label(guide.label, guide.value, [*above, 11, 25, 39, 53], f"label {look}")
             else:
                 y = self.y(guide.value)
                 yield f'<line class="{look}" x2="100%" y1="{y}" y2="{y}"/>'

@@ -164,6 +164,7 @@ def _chart(title: str, drawn: Sequence[Curve], x: str, y: str, shape: str | None
         ),
         "Whiskers span the repeats.": any(dot.y_range for line in lines if line.style != "band" for dot in line.dots),
         hollow_note(points): any(dot.hollow for dot in every),
+        "The line skips those that ended early.": any(dot.apart for dot in every),
     }
     x_axis = Axis(_LEVEL_AXES[shape], may_log=True) if shape else axis(x)
     note = " ".join(text for text, applies in notes.items() if applies)
@@ -189,6 +190,7 @@ def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) 
         y_range=ends(point, y_key, interval=curve.predicted),
         hollow=names.flawed(point),
         ring=knee,
+        apart=not point.complete,
     )
 
 

@@ -6,9 +6,10 @@ from infermeter._model.result import Result
 from infermeter._report import names
 from infermeter._report.console import STYLES, Screen
 from infermeter._report.names import Names
-from infermeter._report.summary import Caveat, answers, caveats, commands, subject, verdicts
+from infermeter._report.summary import Caveat, answers, caveats, commands, decisive, subject, verdicts
 from infermeter._report.table import Mark
 from infermeter._report.tables import tables
+from infermeter._report.wording import figure
 
 _PLOTS = {"output_tps": "Output tokens per second", "request_rps": "Requests per second"}
 
@@ -35,6 +36,16 @@ def show_warnings(result: Result) -> None:
     show_caveats(caveats(result))
 
 
+def show_ending(result: Result) -> None:
+    """The warnings; then, in a terminal, the answer once more, since the evidence has scrolled it away."""
+    show_warnings(result)
+    if sys.stdout.isatty() and sys.stderr.isatty():
+        screen = Screen(sys.stderr)
+        screen.line()
+        screen.line(screen.text(f"In short: {answers(result)[0]}", "bold"))
+        show_opening(screen, [], [], verdicts(result))
+
+
 def show_opening(screen: Screen, conclusions: list[str], subjects: list[str], marks: list[Mark]) -> None:
     for place, conclusion in enumerate(conclusions):
         screen.line(screen.text(conclusion, "" if place else "bold"))
@@ -47,16 +58,19 @@ def show_opening(screen: Screen, conclusions: list[str], subjects: list[str], ma
 
 def show_caveats(found: list[Caveat]) -> None:
     screen = Screen(sys.stderr)
-    for code, message, places in found:
+    if found:
         screen.line()
+    for code, message, places in found:
         screen.line(screen.text(f"Warning: {code}", "yellow"), screen.text(f" {places}", "dim"))
         screen.line(screen.text(message), indent=2)
 
 
 def _show_plots(screen: Screen, result: Result) -> None:
-    """Of the point that had the most requests in flight."""
-    if result.kind == "predicted" or result.study or not (point := names.busiest(result.points)):
+    """Of the point that the answer rests on; else of the busiest that ran to its end."""
+    drawn = [point for point in decisive(result) or result.points if names.charts(point)]
+    if result.kind == "predicted" or result.study or not drawn:
         return
+    point = max(drawn, key=lambda point: (point.complete, figure(point.metrics, "peak_concurrency") or 0))
     series = charts.series if (charts := names.charts(point)) else {}
     rate = "output_tps" if "output_tps" in series else "request_rps"
     if min(len(series.get(key, [])) for key in (rate, "in_flight")) < 2:

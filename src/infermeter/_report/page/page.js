@@ -110,6 +110,11 @@ function copy(button) {
   navigator.clipboard?.writeText(code.textContent).then(() => (button.textContent = "Copied"), () => {});
 }
 
+// A figure that the card's edge cuts short would read as another.
+const watcher = new ResizeObserver((changes) => {
+  for (const { target } of changes) target.classList.toggle("cut", target.scrollWidth > target.clientWidth);
+});
+for (const table of document.querySelectorAll(".scroll")) watcher.observe(table);
 for (const button of document.querySelectorAll("button")) button.hidden = false;
 addEventListener("pointermove", showTip);
 addEventListener("pointerdown", showTip);
