@@ -66,6 +66,13 @@ def test_no_part_of_a_row_is_lost(tmp_path, name, text, sent):
     assert (request.prompt, request.output_tokens, request.body) == sent
 
 
+def test_a_table_of_unknown_columns_names_them_and_the_flag(tmp_path):
+    (tmp_path / "a.csv").write_text("id,ask\n1,Why?\n")
+    with pytest.raises(InputError, match=r"'id,ask'; expected one of 'messages'.*--column prompt=NAME"):
+        source(dataset=str(tmp_path / "a.csv"))
+    assert requests(1, dataset=str(tmp_path / "a.csv"), column=["prompt=ask"])[0].prompt == "Why?"
+
+
 def test_the_tags_of_a_lone_row_are_not_prompts(tmp_path):
     with pytest.raises(InputError, match="line 1: no prompt"):
         source(dataset=write_lines(tmp_path / "a.jsonl", {"title": "x", "tags": ["a", "b"]}))
@@ -113,7 +120,6 @@ def test_a_hub_file_is_fetched_by_its_name(tmp_path, monkeypatch):
         ("a.json", "[]", r"a.json is empty"),
         ("a.txt", "\n", r"a.txt is empty"),
         ("a.csv", "prompt\n", r"a.csv is empty"),
-        ("a.csv", "foo,bar\n1,2\n", r"no header with a column of: messages.*foo,bar"),
         ("a.csv", "id,prompt\n1,a, b\n", r"line 2 has 3 cells"),
         ("a.parquet", "text", r"as Parquet"),
         ("a.jsonl.gz", "", r"Unpack it"),

@@ -186,7 +186,7 @@ def _name_pools(replicas: Iterable[Readings]) -> dict[str, str]:
     """
     members = by_pool(replicas)
     pairs = {
-        (hardware, stem[1] if (stem := re.fullmatch(r"(.+)-\d+", each.name)) else "")
+        (hardware, found[1] if (found := re.fullmatch(r"(.+)-\d+", each.name)) else "")
         for hardware, own in members.items()
         for each in own
     }

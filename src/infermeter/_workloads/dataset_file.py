@@ -18,6 +18,7 @@ from infermeter._model.lengths import MAX_TOKENS
 from infermeter._workloads.rows import (
     Place,
     Row,
+    check_header,
     detect_format,
     embedded,
     find_key,
@@ -105,7 +106,9 @@ def _rows(path: Path, kind: str, prompts: Collection[str], names: dict[str, tupl
         with open_text(path) as file:
             yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
     else:
-        with open_table(path, dict.fromkeys([*prompts, *columns])) as table:
+        if path.is_file():  # a pipe can be read only once
+            check_header(path, [*prompts, *columns], "prompt", prompts)
+        with open_table(path, [*prompts, *columns]) as table:
             table.column(*prompts)  # refuses two of one name
             numbers = [table.column(*names["output"]), *map(table.column, _SAMPLING)]
             for row in table:

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from infermeter._io.table import column_name
+from infermeter._io.table import MAX_TITLE_LINES, column_name, find_header
 from infermeter._io.text import json_values, open_text
 from infermeter._model.errors import InputError, import_extra
 
@@ -48,6 +48,17 @@ def detect_format(path: Path, columns: Collection[str]) -> str:
     delimiters = "\t" if suffix == "txt" else "\t,;"  # prose has commas
     cells = (cell.strip('"') for mark in delimiters if mark in first for cell in first.split(mark))
     return "csv" if find_key(cells, columns) else "text"
+
+
+def check_header(path: Path, columns: Collection[str], role: str, expected: Iterable[str]) -> None:
+    """Refuses a table that has none of these columns, with the flag that mends it."""
+    with open_text(path) as file:
+        head = [line for line in islice(file, MAX_TITLE_LINES) if line.strip()]
+    if head and not find_header(head, columns):
+        raise InputError(
+            f"{path} has no header with a {role} column. It starts {head[0].strip()[:200]!r}; expected one of "
+            f"{listing(expected)}. Add a header, or name the column with --column {role}=NAME."
+        )
 
 
 def json_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
