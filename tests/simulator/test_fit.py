@@ -112,6 +112,13 @@ def test_open_loop_points_predict_a_closed_loop(tmp_path):
     assert predicted(tmp_path, concurrency=6, requests=60).figure("output_tps") == pytest.approx(truth, rel=0.05)
 
 
+def test_users_who_pause_are_not_taken_for_a_full_batch(tmp_path):
+    talk = {"turns": 8, "think_time": "6s..10s"}
+    point = measure(SERVER, concurrency=12, requests=96, **LENGTHS, **talk)
+    model = fitted(tmp_path, [structs.replace(point, server={})], flags=talk)
+    assert model.anchors[0].running == pytest.approx(2, abs=1)
+
+
 def test_records_are_played_at_their_own_times():
     point = Point(load=Load(shape="rate", level=1), metrics={"output_tokens": {"mean": 10}, "ttft_ms": {"mean": 1}})
     records = [
@@ -138,6 +145,38 @@ def test_figures_that_no_server_could_give_are_a_poor_fit_not_a_crash(tmp_path):
         for level, speed in speeds.items()
     ]
     assert "poor_fit" in notes(fitted(tmp_path, points))
+
+
+def typed(level=8, **metrics):
+    figures = {key: {"mean": value} if key.endswith("_ms") else value for key, value in metrics.items()}
+    return Point(load=Load(shape="concurrency", level=level), workload=LENGTHS, metrics=figures)
+
+
+@pytest.mark.parametrize("output_tps", [0.7, 350, 5400], ids=["latencies in seconds", "per GPU", "with the input"])
+def test_a_throughput_that_the_latencies_rule_out_is_named(tmp_path, output_tps):
+    model = fitted(tmp_path, [typed(output_tps=output_tps, ttft_ms=50, tpot_ms=10)], job="import")
+    assert "the latencies make about 750 output tokens/s" in notes(model)["figures_disagree"]
+    assert "poor_fit" in notes(model)
+    assert model.decode_doubt.near > 0.2
+
+
+def test_figures_that_agree_draw_no_warning_even_if_requests_queue(tmp_path):
+    points = [typed(output_tps=720, ttft_ms=50, tpot_ms=10), typed(32, output_tps=740, tpot_ms=10)]
+    assert not notes(fitted(tmp_path, points, job="import")).keys() & {"figures_disagree", "no_tpot"}
+
+
+def test_a_ttft_alone_leaves_decoding_a_guess(tmp_path):
+    assert "no_tpot" in notes(fitted(tmp_path, [typed(ttft_ms=50)], job="import"))
+
+
+def test_a_table_must_be_imported_first(tmp_path):
+    with pytest.raises(InputError, match="infermeter import"):
+        fit([tmp_path / "sweep.csv"], tmp_path / "model.json")
+
+
+def test_a_rate_past_capacity_is_called_an_overload(bursts):
+    assert "the queue kept growing" in notes(predicted(bursts, rate=20, requests=200))["overloaded"]
+    assert "overloaded" not in notes(predicted(bursts, rate=3, requests=200))
 
 
 def test_a_stalled_run_is_named_and_does_not_bend_the_rest(tmp_path):

@@ -6,11 +6,12 @@ from msgspec import structs
 
 from infermeter._model.errors import InputError
 from infermeter._model.fitted import UNLIMITED, Anchor, Doubt, Fitted
+from infermeter._model.observation import Group
 from infermeter._model.profile import Profile
 from infermeter._server.launch import simulated_server
 from infermeter._store.model_file import load_model, save_model
 from infermeter._studies.plan import plan
-from tests.simulator.worlds import FLAT, measure
+from tests.simulator.worlds import FLAT, measure, saved
 
 SERVER = Profile(max_seqs=4, step_ms=20, **FLAT)  # with ten tokens, 200 ms per request and 20 requests a second
 DEMAND = {"input_tokens": 90, "output_tokens": 10, "slo": ["e2e.p95<300ms"]}
@@ -74,6 +75,14 @@ def test_a_trace_is_planned_for_its_peak(model):
     assert "--trace" in answer.confirm
 
 
+def test_an_observation_gives_the_rate_and_the_lengths(model):
+    metrics = {"request_rps": 44, "input_tokens": {"mean": 90}, "output_tokens": {"mean": 10}}
+    seen = saved(model.parent / "seen", [], "observed", "observe", replicas=[Group(name="a", metrics=metrics)])
+    answer = plan(model, {"like": str(seen), "slo": DEMAND["slo"], "out": model.parent / "plan"}).result.plan
+    assert (answer.replicas, answer.demand_rps) == (3, 44)
+    assert "--rate 14.7" in answer.confirm
+
+
 def test_an_slo_that_one_request_alone_misses_has_no_plan(model, cli):
     ran = cli("plan", model, "--rate", 5, "--output-tokens", 10, "--slo", "e2e.p95<100ms", "--json")
     assert (ran.status, ran.result["kind"], ran.result["plan"]["replicas"]) == (3, "predicted", None)
@@ -89,6 +98,9 @@ def test_an_slo_that_one_request_alone_misses_has_no_plan(model, cli):
         ({"rate": 1, "routing": "least"}, "Did you mean 'least-loaded'"),
         ({"rate": 1, "gpu_hour_price": -1}, "--gpu-hour-price"),
         ({"rate": 1, "slo": ["audio_rtf.p95<1"]}, "text metrics only"),
+        ({"rate": 1, "slo": ["output_tps>5000"]}, "The demand sets a plan's output_tps"),
+        ({"rate": 1, "give_up": "1ms"}, "Raise --give-up"),
+        ({"rate": 1e-6}, "the simulator stops at 60"),
     ],
 )
 def test_a_bad_demand_is_refused(model, flags, words):

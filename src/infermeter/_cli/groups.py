@@ -7,6 +7,7 @@ from cyclopts import Group, Parameter
 from infermeter._model.capacity import SearchFlags
 from infermeter._model.flags import ClientFlags
 from infermeter._model.load import ExtentFlags, LoadFlags
+from infermeter._model.plan import DemandFlags, FleetFlags
 from infermeter._model.slo import JudgingFlags
 from infermeter._model.sweep import BudgetFlags, SweepFlags
 from infermeter._model.target import TargetFlags
@@ -22,6 +23,8 @@ def group(name: str) -> Parameter:
 
 Url = Annotated[str, Parameter(help="The server, with or without scheme, /v1 or the full route.")]
 SearchGroup = Annotated[SearchFlags | None, group("Search")]
+DemandGroup = Annotated[DemandFlags | None, group("Demand (a rate, --trace or --like)")]
+FleetGroup = Annotated[FleetFlags | None, group("Fleet")]
 LoadGroup = Annotated[LoadFlags | None, group("Load (one shape)")]
 ExtentGroup = Annotated[ExtentFlags | None, group("Extent")]
 SweepGroup = Annotated[SweepFlags | None, group("Sweep")]

@@ -1,22 +1,17 @@
 from pathlib import Path
-from typing import Annotated
 
 from infermeter._cli import groups
 from infermeter._cli.output import DONE, GATE_FAILED, OutputGroup, present
-from infermeter._model.plan import DemandFlags, FleetFlags
-
-DemandGroup = Annotated[DemandFlags | None, groups.group("Demand (a rate, --trace or --like)")]
-FleetGroup = Annotated[FleetFlags | None, groups.group("Fleet")]
 
 
 def main(
     model: Path,
     /,
     *,
-    demand: DemandGroup = None,
+    demand: groups.DemandGroup = None,
+    fleet: groups.FleetGroup = None,
     workload: groups.WorkloadGroup = None,
     judging: groups.JudgingGroup = None,
-    fleet: FleetGroup = None,
     seed: int = 0,
     output: OutputGroup = None,
 ) -> int:

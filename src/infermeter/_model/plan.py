@@ -24,7 +24,7 @@ class FleetFlags(TypedDict, total=False):
     gpu_hour_price: float
     """The price of one GPU for one hour, in any currency."""
     gpus_per_replica: float
-    """Default 1."""
+    """GPUs that one replica takes, for the count and the cost (default 1)."""
 
 
 class Range(Struct, frozen=True):

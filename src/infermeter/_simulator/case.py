@@ -86,9 +86,9 @@ class Case(Struct, frozen=True, eq=False, kw_only=True):
         return np.maximum(figures, 1e-9)
 
 
-def make_case(point: Point, *, warmed: bool, usual_input_tokens: float) -> Case | None:
+def make_case(point: Point, *, warmed: bool, usual_input_tokens: float, pauses: bool = False) -> Case | None:
     """None if the point lacks a load level, a reply length or any figure that depends on the server's speed."""
-    load = _load(point)
+    load = _load(point, pauses)
     output_tokens, output_spread = length(point, "output_tokens")
     input_tokens, input_spread = length(point, "input_tokens")
     if load is None or output_tokens is None:
@@ -144,10 +144,11 @@ def length(point: Point, key: str) -> tuple[float | None, float | None]:
     return mean, None if deviation is None else round(deviation / mean, 3)
 
 
-def _load(point: Point) -> Load | None:
+def _load(point: Point, pauses: bool) -> Load | None:
+    """Users who pause between turns keep fewer requests in flight than the level says, so their rate stands for it."""
     if point.load.stages and point.load.shape != "rate":
         return None
-    if point.load.shape == "trace" or point.load.stages:
+    if point.load.shape == "trace" or point.load.stages or (pauses and point.load.rate is None):
         rate = point.figure("offered_rps")
         return Load(shape="rate", level=rate, max_in_flight=point.load.max_in_flight) if rate else None
     return point.load if point.load.level and point.load.rate != 0 else None

@@ -56,6 +56,7 @@ class Fitter:
     def __init__(self) -> None:
         self._least_squares = import_extra("scipy.optimize", "plan", "Fitting").least_squares
         self._replays: dict[tuple[Case, int, float, int, int], Replay] = {}
+        self._latest: dict[Case, tuple[tuple[Profile, float], Replay]] = {}
         self._luck: dict[tuple[Case, float], Floats] = {}  # the kept run's figures / those of an average run
 
     def fit(self, cases: Sequence[Case]) -> Solution:
@@ -84,10 +85,16 @@ class Fitter:
     def errors(self, case: Case, solution: Solution) -> dict[str, float]:
         """Predicted / measured − 1 for each of its figures."""
         profile, spread, _ = solution
-        if (figures := case.expected(profile, spread, case.replay(profile, spread), _SEARCH_REQUESTS)) is None:
+        if (figures := case.expected(profile, spread, self.exact(case, profile, spread), _SEARCH_REQUESTS)) is None:
             return {}
         ratios = np.clip(figures / list(case.figures.values()), 1e-6, 1e6)
         return dict(zip(case.figures, (ratios - 1).tolist(), strict=True))
+
+    def exact(self, case: Case, profile: Profile, spread: float) -> Replay:
+        """A run with these very costs."""
+        if case not in self._latest or self._latest[case][0] != (profile, spread):
+            self._latest[case] = (profile, spread), case.replay(profile, spread)
+        return self._latest[case][1]
 
     def replay(self, case: Case, profile: Profile, spread: float) -> Replay:
         key = case, profile.batched_tokens, spread
@@ -125,7 +132,7 @@ class Fitter:
         tried = [solution._replace(cost=math.inf)]
         for _ in range(_ROUNDS):
             profile, spread = solution.profile, solution.spread
-            replays = [case.replay(profile, spread) for case in cases]
+            replays = [self.exact(case, profile, spread) for case in cases]
             means = (
                 case.expected(profile, spread, run, _FINAL_REQUESTS) for case, run in zip(cases, replays, strict=True)
             )

@@ -9,6 +9,7 @@ import numpy as np
 from infermeter._load.pacer import Pacer
 from infermeter._metrics.point import summarize
 from infermeter._metrics.tally import Tally
+from infermeter._model.errors import InputError
 from infermeter._model.profile import Profile
 from infermeter._model.record import Record
 from infermeter._model.request import Workload
@@ -19,6 +20,8 @@ from infermeter._simulator.play import Fleet, Job, Played, play
 from infermeter._simulator.replica import Log
 from infermeter._workloads.source import Calibration, Source, open_source
 
+DAY_S = 86_400
+_MAX_DAYS = 60  # the figures take memory for every second
 _BATCH_TOKENS = 200_000
 _SERIES_POINTS = 120
 
@@ -28,6 +31,11 @@ def simulate(spec: Spec, profile: Profile, workload: Workload | None = None, fle
     workload = workload or lengths_of(open_source(spec.workload, "chat"), spec)
     pacer = Pacer(spec.load, spec.extent, spec.salt, workload)
     played = play(profile, pacer, workload, fleet)
+    if played.jobs and (days := (played.jobs[-1].end_s or 0) / DAY_S) > _MAX_DAYS:
+        raise InputError(
+            f"This load lasts {days:,.0f} days, and the simulator stops at {_MAX_DAYS}. "
+            "Raise --rate or --speed, or lower --requests or --duration."
+        )
     tally = Tally(spec)
     for job, record in zip(played.jobs, records(played, profile), strict=True):
         record.client = job.ticket.seat if spec.load.shape == "clients" else None

@@ -24,6 +24,7 @@ _MOST_LEFT_OUT = 12
 _ENOUGH_LEVELS = 3
 _LONGEST_TEMPLATE = 128
 _POOR_ERROR = {"decode": 0.1, "prefill": 0.3}
+_POOR_THROUGHPUT = 0.2
 _LEAST_KV_USAGE = 0.05  # below this, a gauge's rounding and a missed peak say more than the gauge does
 
 
@@ -34,7 +35,7 @@ def fit(paths: Sequence[Path], out: Path, where: Sequence[str] = ()) -> Fitted:
     solution = fitter.fit(cases)
     if not math.isfinite(solution.cost):
         raise InputError("No server explains these points. Check their units: lengths in tokens, latencies in ms.")
-    logs = [case.replay(solution.profile, solution.spread).log for case in cases]
+    logs = [fitter.exact(case, solution.profile, solution.spread).log for case in cases]
     anchors = [_anchor(case, log) for case, log in zip(cases, logs, strict=True)]
     misfits = [fitter.errors(case, solution) for case in cases]
     left_out = dict(_leave_one_out(fitter, cases, solution))
@@ -42,8 +43,8 @@ def fit(paths: Sequence[Path], out: Path, where: Sequence[str] = ()) -> Fitted:
     decode, prefill = (
         doubt(
             least,
-            [error for errors in misfits if (error := _error_of(part, errors)) is not None],
-            [(e, distances[place]) for place, errors in left_out.items() if (e := _error_of(part, errors)) is not None],
+            [errors[key] for errors in misfits if (key := _worst(part, errors))],
+            [(errors[key], distances[place]) for place, errors in left_out.items() if (key := _telling(part, errors))],
         )
         for part, least in (("decode", LEAST_DECODE_DOUBT), ("prefill", LEAST_PREFILL_DOUBT))
     )
@@ -68,7 +69,7 @@ def fit(paths: Sequence[Path], out: Path, where: Sequence[str] = ()) -> Fitted:
         provenance=data.provenance,
         points=[_brief(case.point) for case in cases],
     )
-    warnings = [*data.warnings, *_poor_fit(cases, misfits), *_too_little(model)]
+    warnings = [*data.warnings, *_poor_fit(cases, misfits), *_too_little(model, cases)]
     model = structs.replace(model, findings=list(_findings(model)), warnings=warnings)
     save_model(model, out)
     return model
@@ -85,10 +86,18 @@ def _leave_one_out(fitter: Fitter, cases: list[Case], whole: Solution) -> Iterat
         yield place, fitter.errors(cases[place], fitter.refit(cases[:place] + cases[place + 1 :], whole))
 
 
-def _error_of(part: str, errors: dict[str, float]) -> float | None:
-    """That of the figure which tells most about the cost of decoding, or of prefill."""
+def _telling(part: str, errors: dict[str, float]) -> str | None:
+    """The figure that tells most about the cost of decoding, or of prefill."""
     metrics = ("ttft",) if part == "prefill" else ("tpot", "decode", "e2e", "output", "request")
-    return next((error for metric in metrics for key, error in errors.items() if key.startswith(metric)), None)
+    return next((key for metric in metrics for key in errors if key.startswith(metric)), None)
+
+
+def _worst(part: str, misfit: dict[str, float]) -> str | None:
+    """That figure, unless the fit matches it only by missing the throughput widely."""
+    key, throughput = _telling(part, misfit), abs(math.log1p(misfit.get("output_tps", 0)))
+    if key and part == "decode" and throughput > max(_POOR_THROUGHPUT, abs(math.log1p(misfit[key]))):
+        return "output_tps"
+    return key
 
 
 def _anchor(case: Case, log: Log) -> Anchor:
@@ -150,22 +159,22 @@ def _findings(model: Fitted) -> Iterator[Note]:
 
 def _poor_fit(cases: list[Case], misfits: list[dict[str, float]]) -> Iterator[Note]:
     misses = [
-        (abs(math.log1p(error)) / bound, error, part, case)
+        (abs(math.log1p(errors[key])) / bound, errors[key], key, case)
         for case, errors in zip(cases, misfits, strict=True)
         for part, bound in _POOR_ERROR.items()
-        if (error := _error_of(part, errors)) is not None
+        if (key := _worst(part, errors))
     ]
-    excess, error, part, case = max(misses, key=lambda miss: miss[0])
+    excess, error, key, case = max(misses, key=lambda miss: miss[0])
     if excess > 1:
         yield Note(
             "poor_fit",
-            f"Even after the fit, {'TTFT' if part == 'prefill' else 'the time per token'} at {_name(case, cases)} is "
+            f"Even after the fit, {FIGURES[key.partition('.')[0]].label} at {_name(case, cases)} is "
             f"off by {error:+.0%}, so the intervals are wide. That run may have stalled or shared its machine, or the "
             "server schedules in another way. Measure that level again with --repeats 3.",
         )
 
 
-def _too_little(model: Fitted) -> Iterator[Note]:
+def _too_little(model: Fitted, cases: list[Case]) -> Iterator[Note]:
     """Each gap in the data, with the measurement that fills it."""
     busiest = max(model.anchors, key=lambda anchor: anchor.running)
     lengths, top = (busiest.input_tokens, busiest.output_tokens), model.peak_running
@@ -183,6 +192,12 @@ def _too_little(model: Fitted) -> Iterator[Note]:
             "limit_not_reached",
             f"No point reached the sequence limit{known}, so anything past {top} at once may queue. "
             f"To find it, measure next: {measure_command([2 * top, 4 * top], *lengths)}",
+        )
+    if all(key.startswith("ttft") for case in cases for key in case.figures):
+        yield Note(
+            "no_tpot",
+            "The points have only a TTFT, so the time per token and the throughput are a guess. "
+            f"Measure next: {measure_command([1, max(2, top)], *lengths)}",
         )
     if not any(point.metrics.get("ttft_ms") for point in model.points):
         yield Note(

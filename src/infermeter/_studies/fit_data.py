@@ -21,6 +21,8 @@ MAX_IN_FLIGHT = 10_000
 MAX_LENGTH = 2_000_000
 _MAX_REPLAYED = 5000  # requests of one measurement
 _MAX_LOST_SHARE = 0.05
+_CONTRADICTION = 1.7  # as a factor; two GPUs, or as many input as output tokens, make 2
+_ENOUGH_WAVES = 4
 _ROLE = re.compile(r"prefill|decode", re.IGNORECASE)
 
 
@@ -36,6 +38,8 @@ class Data(NamedTuple):
 def read_data(paths: Sequence[Path], where: Sequence[str]) -> Data:
     if not paths:
         raise InputError("Give at least one result: a folder that `run` or `import` wrote.")
+    if table := next((path for path in paths if Path(path).suffix.lower() in (".csv", ".tsv")), None):
+        raise InputError(f"fit takes results, and {table} is a table. Make one of it with `infermeter import` first.")
     results = {Path(path): load_result(path) for path in paths}
     kinds = sorted({result.kind for result in results.values()})
     if len(kinds) > 1 or kinds == ["predicted"]:
@@ -47,7 +51,8 @@ def read_data(paths: Sequence[Path], where: Sequence[str]) -> Data:
     cases: dict[Path, list[Case]] = defaultdict(list)
     left_out: Counter[str] = Counter()
     for path, point in chosen:
-        case = make_case(point, warmed=_warmed(results[path]), usual_input_tokens=usual_input)
+        result = results[path]
+        case = make_case(point, warmed=_warmed(result), usual_input_tokens=usual_input, pauses=_pauses(result))
         if flaw := _flaw(point, case):
             left_out[flaw] += 1
         elif case:
@@ -57,6 +62,7 @@ def read_data(paths: Sequence[Path], where: Sequence[str]) -> Data:
         raise InputError(f"There is no point to fit: {reasons or 'the results hold none'}.")
     used = [case for path, own in cases.items() for case in _with_own_records(path, results[path], own)]
     warnings = list(_doubts([results[path] for path in cases], [case.point for case in used]))
+    warnings += _contradictions([case for path, own in cases.items() if results[path].job == "import" for case in own])
     if left_out:
         warnings.append(Note("points_left_out", f"Points left out of the fit: {reasons}."))
     if len(used) > MAX_POINTS:
@@ -77,6 +83,10 @@ def read_data(paths: Sequence[Path], where: Sequence[str]) -> Data:
 def _warmed(result: Result) -> bool:
     """Other tools' figures, as a rule, include the start of the load."""
     return result.kind == "observed" or (result.job != "import" and str(result.flags.get("warmup")) != "0")
+
+
+def _pauses(result: Result) -> bool:
+    return "think_time" in result.flags or bool(re.search("think[-_]time=", str(result.flags.get("cohort"))))
 
 
 def _points(result: Result) -> list[Point]:
@@ -164,7 +174,7 @@ def _with_own_records(path: Path, result: Result, cases: list[Case]) -> list[Cas
             records[record.measurement].append(record)
     replaced = {}
     for number, (case, point) in found.items():
-        if own := make_case(point, warmed=True, usual_input_tokens=case.input_tokens):
+        if own := make_case(point, warmed=True, usual_input_tokens=case.input_tokens, pauses=_pauses(result)):
             replaced[case] = with_records(own, records[number])
     return [replaced.get(case, case) for case in cases]
 
@@ -198,6 +208,28 @@ def _doubts(results: list[Result], points: list[Point]) -> Iterator[Note]:
             "The server decodes speculatively, and the model takes one token per step. TPOT and throughput carry over "
             "to text that is as easy to guess as the measured text; ITL does not.",
         )
+
+
+def _contradictions(cases: list[Case]) -> Iterator[Note]:
+    """Little's law ties a closed loop's throughput to its latency, whatever the server."""
+    for case in cases:
+        point, tokens = case.point, case.output_tokens
+        tpot_ms, ttft_ms = point.figure("tpot_ms.mean") or point.figure("tpot_ms.p50"), point.figure("ttft_ms.mean")
+        e2e_ms = (ttft_ms or 0) + tpot_ms * (tokens - 1) if tpot_ms else point.figure("e2e_ms.mean")
+        if case.load.shape != "concurrency" or not e2e_ms or not (stated := point.figure("output_tps")):
+            continue
+        implied = min(case.load.level or 1, case.extent.requests or 1) * tokens / e2e_ms * 1000
+        # Without a TTFT, requests may have queued; and a short run spends much of its time draining.
+        short = (case.extent.requests or 1) < _ENOUGH_WAVES * (case.load.level or 1)
+        floor = 0 if short or (tpot_ms and not ttft_ms) else implied / _CONTRADICTION
+        if not floor <= stated <= implied * _CONTRADICTION:
+            yield Note(
+                "figures_disagree",
+                f"At {case.load}, the latencies make about {implied:,.0f} output tokens/s, but the data says "
+                f"{stated:,.0f}, so the model cannot match both. Check that latencies are in ms, and that output_tps "
+                "counts output tokens only, of the whole server and not per GPU or per user.",
+            )
+            return
 
 
 def _signs_of_several(result: Result) -> Iterator[str]:

@@ -20,7 +20,7 @@ from infermeter._simulator.forecast import with_intervals
 from infermeter._simulator.trust import slow_and_fast, within_seen_batch
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
-from infermeter._studies.capacity_trial import judge
+from infermeter._studies.capacity_trial import is_floor, judge
 from infermeter._studies.fit import measure_command
 from infermeter._studies.outline import new_result
 from infermeter._studies.plan_fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
@@ -47,6 +47,8 @@ def plan(path: Path, flags: Mapping[str, Any]) -> Saved:
     spec, *others = parse_specs(cast(RunFlags, flags), seed)
     if others:
         raise InputError("A plan is for one demand. Give one rate and one length of each kind, or a distribution.")
+    if floor := next(filter(is_floor, spec.slo.rules), None):
+        raise InputError(f"The demand sets a plan's {floor.metric}, so no --slo can. State it with --rate instead.")
     source = open_source(spec.workload, "chat")
     folder = ResultFolder.create(flags.get("out"), "plan")
     try:

@@ -18,7 +18,7 @@ from infermeter._model.result import Point
 from infermeter._model.spec import Spec
 from infermeter._simulator.forecast import profile_for, workload_for
 from infermeter._simulator.play import Fleet
-from infermeter._simulator.simulate import simulate
+from infermeter._simulator.simulate import DAY_S, simulate
 from infermeter._studies.capacity_search import find_capacity
 from infermeter._studies.capacity_trial import judge
 from infermeter._workloads.source import Source
@@ -27,6 +27,7 @@ MAX_REPLICAS = 100_000
 MOST_SIMULATED = 8  # a larger fleet is a row of such groups, which gives away a little of what routing can gain
 MOST_TRACE_ROWS = 10_000
 _FEWEST_REQUESTS, _USUAL_REQUESTS, _MOST_REQUESTS = 1000, 3000, 20_000
+_IDLE_REQUESTS = 200  # enough at a rate so low that they take more than a day
 _USUAL_TOKENS = 1_000_000  # of output in one trial; they take most of its time
 _LIFETIMES = 10  # of a request, that a trial lasts so that a growing queue shows
 _IDLEST = 0.01  # the share of time that a replica is busy, below which more replicas change nothing
@@ -56,6 +57,8 @@ class Demand:
         self._points: dict[tuple[Profile, int], Point] = {}
         busy = self._closed_loop(self.profile, model.peak_running)
         if not (e2e_ms := busy.figure("e2e_ms.mean")):
+            if busy.requests.cancelled:
+                raise InputError("On a busy replica, every client gives up before its reply ends. Raise --give-up.")
             raise InputError("No request of this workload fits into the model's KV cache. Use shorter ones.")
         self.lifetime_s = e2e_ms / 1000
         self._output_tokens = busy.figure("output_tokens.mean") or 1
@@ -92,6 +95,7 @@ class Demand:
     def _extent(self, rate: float) -> Extent:
         in_flight = math.ceil(rate * self.lifetime_s)
         usual = min(_USUAL_REQUESTS, max(_FEWEST_REQUESTS, round(_USUAL_TOKENS / self._output_tokens)))
+        usual = min(usual, max(_IDLE_REQUESTS, round(rate * DAY_S)))
         requests = min(_MOST_REQUESTS, max(usual, _LIFETIMES * in_flight))
         return Extent(requests=requests, warmup_requests=min(requests, 2 * in_flight))
 

@@ -17,6 +17,7 @@ from infermeter._model.units import parse_count
 from infermeter._simulator.forecast import forecast
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
+from infermeter._studies.capacity_trial import queue_growth
 from infermeter._studies.fit import measure_command
 from infermeter._studies.outline import new_result
 from infermeter._studies.run import parse_specs
@@ -74,6 +75,9 @@ def prediction(
 def judged(model: Fitted, point: Point, place: Anchor, ends: Sequence[Point] = ()) -> Point:
     """The point, with warnings where it leaves the data or its verdict differs at the ends of its interval."""
     warnings = [note for note in point.warnings if note.code in _OF_THE_LOAD]
+    if growth := queue_growth(point):
+        message = f"The server does not keep up: {growth}. Latencies depend on how long the load lasts."
+        warnings.append(Note("overloaded", message))
     if gaps := list(_gaps(model, point, place)):
         in_flight = round(point.figure("peak_concurrency") or 1)
         in_flight = min(in_flight, 2 * round(point.server.get("peak_running") or 1))
