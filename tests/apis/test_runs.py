@@ -29,45 +29,45 @@ def url():
         (("--output-tokens", 5, "--extra-body", SPEAK % "pcm16", "--no-stream"), {"total_audio_frames": 38400}),
     ],
 )
-def test_each_api_on_the_simulated_server(cli, url, flags, expected):
-    ran = cli("run", url, *QUICK, *flags)
+def test_each_api_on_the_simulated_server(command, url, flags, expected):
+    ran = command("run", url, *QUICK, *flags)
     assert (ran.status, ran.result["kind"], ran.point["requests"]["ok"]) == (0, "simulated", 4)
     assert {key: ran.point["metrics"][key] for key in expected} == expected
     assert ("assumed_audio_format" in ran.warnings) == ("--no-stream" in flags)
 
 
-def test_batch_sizes_sweep(cli, url):
-    points = cli("run", url, *QUICK, "--api", "embeddings", "--batch-size", "1,4").result["points"]
+def test_batch_sizes_sweep(command, url):
+    points = command("run", url, *QUICK, "--api", "embeddings", "--batch-size", "1,4").result["points"]
     metrics = [point["metrics"] for point in points]
     assert [each["inputs_per_s"] / each["request_rps"] for each in metrics] == pytest.approx([1, 4])
     assert not any(each.get(key) for each in metrics for key in ("ttft_ms", "tpot_ms", "itl_ms", "output_tps"))
 
 
-def test_a_trace_paces_batches(cli, url, tmp_path):
+def test_a_trace_paces_batches(command, url, tmp_path):
     rows = (f'{{"timestamp": {at}, "input_length": {size}, "output_length": 9}}\n' for at, size in [(0, 8), (50, 20)])
     (tmp_path / "trace.jsonl").write_text("".join(rows))
-    ran = cli("run", url, "--api", "embeddings", "--batch-size", 3, "--trace", "trace.jsonl", "--json")
+    ran = command("run", url, "--api", "embeddings", "--batch-size", 3, "--trace", "trace.jsonl", "--json")
     assert ran.point["metrics"]["total_input_tokens"] == 3 * 28
 
 
-def test_the_probe_finds_the_fields_that_a_strict_speech_server_wants(cli, tmp_path):
+def test_the_probe_finds_the_fields_that_a_strict_speech_server_wants(command, tmp_path):
     def reply(request):
         if "stream" in request.json or request.json.get("voice") != "ada":
             return mock.whole({"error": {"message": "bad field"}}, 400)
         return mock.stream(encoded("FLAC"), kind="audio/flac")
 
     with mock.Mock(reply, {"/v1/audio/voices": mock.whole({"voices": ["ada"]})}) as server:
-        ran = cli("run", server.url, *QUICK, "--api", "speech", "--save-audio", 2, "--out", "out")
+        ran = command("run", server.url, *QUICK, "--api", "speech", "--save-audio", 2, "--out", "out")
     assert server.posts[-1].json.keys() == {"model", "input", "response_format", "stream_format", "voice"}
     assert ran.point["metrics"]["total_audio_frames"] == 4 * 96000
     assert [soundfile.info(path).frames for path in (tmp_path / "out/audio").iterdir()] == [96000] * 2
 
 
-def test_bad_audio_adds_no_zero_and_misses_the_slo(cli):
+def test_bad_audio_adds_no_zero_and_misses_the_slo(command):
     cut = [*list(mock.stream(samples(4800), kind="audio/pcm"))[:-1], mock.CLOSE]
     script = [mock.whole(wav(24000), kind="audio/wav"), mock.whole(b"fLaC" + bytes(99)), cut, mock.whole(b"")]
     with mock.Mock(lambda request: script[request.number]) as server:
-        point = cli("run", server.url, *QUICK, "--api", "speech", "--no-probe", "--slo", "audio_rtf<100").point
+        point = command("run", server.url, *QUICK, "--api", "speech", "--no-probe", "--slo", "audio_rtf<100").point
     assert point["errors"] == {"bad_audio": 1, "truncated": 1, "no_output": 1}
     assert (point["metrics"]["audio_duration_s"]["min"], point["slo"]["attainment"]) == (1, 0.25)
 

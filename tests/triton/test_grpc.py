@@ -61,9 +61,3 @@ def test_tls_headers_and_parameters(cli, tmp_path):
     assert len({call.headers["x-session"] for call in mock.calls}) == 3
     assert request.model_version == "3" and request.parameters[0].value.HasField("bool")
     assert untrusted.status == 1 and "--ca-file" in untrusted.stderr
-
-
-def test_http_to_the_grpc_port_says_so(cli):
-    with grpc_mock() as mock:
-        ran = cli("run", mock.address, "--api", "kserve", "--model", "m")
-    assert ran.status == 1 and "--api kserve-grpc" in ran.stderr

@@ -54,12 +54,12 @@ def test_server_figures_are_what_the_totals_gained():
     assert server_figures(after, before) == server_figures(None, after) == {}
 
 
-def test_shapes_and_batch_sizes_sweep_into_labelled_points(cli):
+def test_shapes_and_batch_sizes_sweep_into_labelled_points(command):
     with http_mock(config={"max_batch_size": 8}) as mock:
-        ran = cli(
+        ran = command(
             "run", mock.url, *PLAIN, "--shape", "X:16", "--shape", "X:128", "--batch-size", "1,8", "--requests", 2
         )
-        missing = cli("run", mock.url, *PLAIN)
+        missing = command("run", mock.url, *PLAIN)
     points = ran.result["points"]
     labels = sorted((point["workload"]["batch_size"], point["workload"]["shape"]) for point in points)
     assert labels == [(1, "X:128"), (1, "X:16"), (8, "X:128"), (8, "X:16")]
@@ -72,12 +72,14 @@ def test_shapes_and_batch_sizes_sweep_into_labelled_points(cli):
     assert missing.status == 2 and "--shape X:16" in missing.stderr
 
 
-def test_a_clip_goes_out_in_paced_pieces_of_one_sequence(cli, tmp_path):
+def test_a_clip_goes_out_in_paced_pieces_of_one_sequence(command, tmp_path):
     clip = b"".join(bytes([piece]) * 3200 for piece in range(10))  # 1 s of 16-bit sound at 16 kHz
     (tmp_path / "X").write_bytes(clip)
     pieces = "--input-data", tmp_path, "--shape", "X:1600", "--sequence-length", 10
     with http_mock(shape=[-1], datatype="INT16", config={"sequence_batching": {}}) as mock:
-        ran = cli("run", mock.url, *PLAIN, *pieces, "--clients", 1, "--client-rate", 10, "--requests", 10, "--out", "o")
+        ran = command(
+            "run", mock.url, *PLAIN, *pieces, "--clients", 1, "--client-rate", 10, "--requests", 10, "--out", "o"
+        )
     heads, raws = zip(*map(split, mock.posts), strict=True)
     steps = [head["parameters"] for head in heads]
     assert ran.status == 0 and b"".join(raws) == clip
@@ -89,35 +91,35 @@ def test_a_clip_goes_out_in_paced_pieces_of_one_sequence(cli, tmp_path):
 
 
 @pytest.mark.parametrize("extent", [("--requests", 25), ("--duration", "100ms")])
-def test_no_sequence_is_left_open(cli, extent):
+def test_no_sequence_is_left_open(command, extent):
     with http_mock(shape=[4], config={"sequence_batching": {}}) as mock:
-        assert cli("run", mock.url, *PLAIN, "--concurrency", 2, *extent).status == 0
+        assert command("run", mock.url, *PLAIN, "--concurrency", 2, *extent).status == 0
     steps = [split(post)[0]["parameters"] for post in mock.posts]
     begun, ended = ([step["sequence_id"] for step in steps if step[f"sequence_{end}"]] for end in ("start", "end"))
     assert sorted(begun) == sorted(set(ended)) and len(begun) >= 2
 
 
-def test_a_server_without_the_binary_extension_gets_json(cli):
+def test_a_server_without_the_binary_extension_gets_json(command):
     with http_mock(shape=[2], extensions=[]) as mock:
         flags = "--input-data", "zero", "--extra-body", '{"id": "a"}', "--requests", 1
-        assert cli("run", f"{mock.url}/v2/models/m/infer", *flags).status == 0
+        assert command("run", f"{mock.url}/v2/models/m/infer", *flags).status == 0
     assert mock.posts[-1].json == {
         "id": "a",
         "inputs": [{"name": "X", "datatype": "FP32", "shape": [2], "data": [0, 0]}],
     }
 
 
-def test_a_refused_trial_stops_before_the_load(cli):
+def test_a_refused_trial_stops_before_the_load(command):
     with http_mock(lambda _: whole({"error": "X is too wide"}, 400), shape=[2]) as mock:
-        ran = cli("run", mock.url, "--api", "kserve", "--model", "m")
+        ran = command("run", mock.url, "--api", "kserve", "--model", "m")
     assert (ran.status, len(mock.posts)) == (1, 1) and "X is too wide" in ran.stderr
 
 
-def test_the_simulated_server_is_a_tensor_model_too(cli):
+def test_the_simulated_server_is_a_tensor_model_too(command):
     with simulated_server() as url:
         flags = "--shape", "INPUT:1,16", "--batch-size", 4, "--requests", 6, "--warmup", 0, "--json"
-        ran = cli("run", url, "--api", "kserve", *flags)
-        wrong = cli("run", url, "--api", "kserve", "--model", "other")
+        ran = command("run", url, "--api", "kserve", *flags)
+        wrong = command("run", url, "--api", "kserve", "--model", "other")
         tensor = {"name": "INPUT", "datatype": "FP32", "shape": [1, 1, 2], "data": [1, 2]}
         with httpx.Client(base_url=f"{url}/v2/models/simulated/versions/1", trust_env=False) as client:
             assert client.post("/infer", json={"inputs": [tensor]}).json()["outputs"][0]["data"] == [1, 2]
@@ -126,3 +128,22 @@ def test_the_simulated_server_is_a_tensor_model_too(cli):
     assert (ran.result["kind"], server["requests"], server["mean_batch_size"]) == ("simulated", 6, 4)
     assert server["mean_compute_ms"] > 0
     assert wrong.status == 1 and "The server lists simulated" in wrong.stderr
+
+
+def test_http_to_the_grpc_port_says_so(command):
+    with http_mock() as mock:
+        mock.pages["/v2"] = [b"\0\0\0\4\0\0\0\0\0"]  # the frame that opens HTTP/2
+        ran = command("run", mock.address, *PLAIN)
+    assert ran.status == 1 and "--api kserve-grpc" in ran.stderr
+
+
+@pytest.mark.parametrize(("api", "page"), [("kserve", "/v2/models/m/ready"), ("embeddings", "/v1/models")])
+def test_a_server_that_is_loading_is_waited_for(command, api, page):
+    flags = "--api", api, *PLAIN[2:], "--requests", 1, "--wait-ready"
+    with http_mock(shape=[2]) as mock:
+        mock.pages[page] = whole({"error": "loading"}, 503)
+        late = command("run", mock.url, *flags, "0.1s")
+        assert late.status == 1 and "Not ready within --wait-ready 0.1s. HTTP 503: loading" in late.stderr
+        assert not mock.posts
+        mock.pages[page] = whole({})
+        assert command("run", mock.url, *flags, "1h").point["requests"]["sent"] == 1

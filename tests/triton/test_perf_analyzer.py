@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 
-from infermeter._cli.invoke import invoke
 from infermeter._studies.perf_analyzer_flags import translate
 from tests.mock import whole
 from tests.triton.mocks import OUTPUT, http_mock, split
@@ -50,28 +49,27 @@ def test_both_ranges_mean_clients_that_each_keep_the_rate(cli, tmp_path):
 @pytest.mark.parametrize(
     ("search", "levels"), [(["1:0:2"], [1, 3, 5]), (["1:6:1", "--binary-search"], [1, 6, 3, 4, 5])]
 )
-def test_a_latency_threshold_ends_the_walk_or_steers_the_search(cli, tmp_path, search, levels):
+def test_a_latency_threshold_ends_the_walk_or_steers_the_search(command, tmp_path, search, levels):
     def reply(request):
         return after(1.0 * (levels[request.number] > 4))
 
     with http_mock(reply, shape=[2]) as mock:
         flags = "-m", "m", "-u", mock.address, "--request-count", 1, "-l", 999, "-f", "out.csv"
-        assert cli("perf-analyzer", *flags, "--concurrency-range", *search).status == 0
+        assert command("perf-analyzer", *flags, "--concurrency-range", *search).status == 0
     assert sorted(int(row["Concurrency"]) for row in rows(tmp_path / "out.csv")) == sorted(levels)
 
 
-def test_a_level_that_sheds_requests_does_not_pass_the_threshold(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_level_that_sheds_requests_does_not_pass_the_threshold(command, tmp_path):
     with http_mock(lambda request: whole({"error": "full"}, 503) if request.number == 5 else after(0), [2]) as mock:
         flags = f"-m m -u {mock.address} --request-count 4 -l 99999 --concurrency-range 1:4 -f out.csv"
-        invoke("perf-analyzer", flags.split())
+        command("perf-analyzer", *flags.split())
     assert sorted(row["Concurrency"] for row in rows(tmp_path / "out.csv")) == ["1", "2"]
 
 
-def test_windows_that_differ_still_give_figures_and_say_so(cli):
+def test_windows_that_differ_still_give_figures_and_say_so(command):
     with http_mock(lambda request: after(0.2 * (request.number > 9)), shape=[2]) as mock:
         counted = "--measurement-mode", "count_windows", "--measurement-request-count", 4
-        ran = cli("perf-analyzer", "-m", "m", "-u", mock.address, *counted)
+        ran = command("perf-analyzer", "-m", "m", "-u", mock.address, *counted)
     assert ran.status == 0 and "Request count: 12" in ran.stdout and "unstable" in ran.stderr
 
 
@@ -106,8 +104,7 @@ def test_defaults_are_that_tools():
         ("-f nowhere/out.csv", "cannot be written"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(words, said, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_what_is_not_supported_is_refused_by_name(words, said, command):
     with http_mock() as mock:
-        assert invoke("perf-analyzer", ["-m", "m", "-u", mock.address, *words.split()]) == 2
-    assert said in capsys.readouterr().err and not mock.connections
+        ran = command("perf-analyzer", "-m", "m", "-u", mock.address, *words.split())
+    assert ran.status == 2 and said in ran.stderr and not mock.connections

@@ -1,0 +1,3 @@
+from tests.apis.conftest import command
+
+__all__ = ["command"]
