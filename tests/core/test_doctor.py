@@ -8,6 +8,7 @@ def test_it_measures_itself_against_the_truth(cli):
     (rung,) = found["rungs"]
     assert (rung["tokens_per_s"], found["clock"]) == (2000, "kernel") and rung["errors_ms"]["ttft_ms.p50"] > -0.1
     assert (found["need"] is not None) == rung["exact"] == (found["ceiling_tokens_per_s"] == 2000)
+    assert {note["code"] for note in found["warnings"]} & {"ceiling_not_reached", "server_limit", "noisy_machine"}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
+import infermeter
 from infermeter._driver import clock
+from infermeter._model.errors import InputError
+from infermeter._store.folder import ResultFolder, load_result
 from tests.mock import Mock, delta, ending, stream, tokens, wait_until
 
 QUICK = ("--model", "m", "--no-probe", "--warmup", 0, "--json", "--out", "r", "--output-tokens", 3)
@@ -60,6 +63,8 @@ def test_an_interrupted_run_leaves_a_partial_result(cli, number):
     assert (ran.status, ran.result["complete"]) == (130, False)
     assert ran.point["requests"] == {"planned": 100, "sent": 14, "ok": 10, "failed": 0, "cancelled": 4, "unsent": 86}
     assert json.loads((cli.folder / "r/result.json").read_text()) == ran.result
+    os.utime(cli.folder / "r/result.json", (0, 0))  # as a copy of the folder may leave it
+    assert "interrupted" in [note.code for note in load_result(cli.folder / "r").warnings]
 
 
 def test_after_a_kill_no_worker_lives_on_and_report_rebuilds_the_summary(cli):
@@ -139,19 +144,19 @@ def test_a_starved_client_says_so(cli, portable):
 @pytest.mark.parametrize(
     ("load", "most"),
     [
-        (("--concurrency", 5), 5),
-        (("--burst", 5), 5),
-        (("--rate", 500, "--max-in-flight", 3), 3),
-        (("--rate", 100), None),
+        ({"concurrency": 5}, 5),
+        ({"burst": 5}, 5),
+        ({"rate": 500, "max_in_flight": 3}, 3),
+        ({"rate": 100}, None),
     ],
 )
-def test_workers_send_the_same_requests_under_one_limit(cli, load, most):
-    sent = []
+def test_workers_send_the_same_requests_under_one_limit(tmp_path, load, most):
+    sent, flags = [], {"model": "m", "no_probe": True, "warmup": 0, "requests": 15, "seed": 5, **load}
     for workers in (1, 3):
         with Mock(lambda _: tokens(first=0.1)) as mock:
-            ran = cli("run", mock.url, *QUICK[:6], *load, "--requests", 15, "--seed", 5, "--workers", workers)
-        assert (ran.point["client"]["workers"], ran.point["requests"]["ok"]) == (workers, 15)
-        assert most is None or mock.peak_in_flight <= ran.point["metrics"]["peak_concurrency"] == most
+            (point,) = infermeter.run(mock.url, workers=workers, out=tmp_path / str(workers), **flags).points
+        assert (point.client["workers"], point.requests.ok) == (workers, 15)
+        assert most is None or mock.peak_in_flight <= point.metrics["peak_concurrency"] == most
         sent.append(sorted(post.body for post in mock.posts))
     assert sent[0] == sent[1]
 
@@ -176,3 +181,10 @@ def test_a_step_of_the_wall_clock_bends_no_stamp(monkeypatch, step_s):
         before, at, after = stamped()  # this packet bears the time from before the step
         peer.close()
     assert before - 50_000 <= at <= after + 4_000_000 and kernel.steps == 1
+
+
+def test_of_two_jobs_started_with_one_folder_only_the_first_writes(tmp_path):
+    first, second = (ResultFolder.create(tmp_path / "r", "run") for _ in range(2))
+    first.begin()
+    with pytest.raises(InputError, match="already holds a result"):
+        second.begin()

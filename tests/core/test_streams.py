@@ -212,6 +212,7 @@ WHOLE = b'{"choices": [{"message": {"content": "a"}}]}'
         [raw(stream(A, DONE)).replace(b"\r\ndata", b" \r\ndata")],
         [raw(stream(A, DONE)).replace(b"\r\n0\r\n", b"\r\nzz\r\n")],
         [HEAD + A + DONE, b"event: error\ndata: closed\n\n"],
+        [HEAD + A + DONE + b"event: error\ndata: closed\n\n"],
         [raw(whole(b"\xef\xbb\xbf" + WHOLE))],
         [raw(whole(WHOLE)) + raw(whole(b"idle", 408))],
     ],

@@ -33,7 +33,7 @@ def checked_flags(given: Mapping[str, Any], shape: type, place: str) -> Any:
 def as_items(value: Any) -> list[Any]:
     """A repeatable flag's values. A mapping, also inside a list, stands for `name: value` lines."""
     if isinstance(value, dict):
-        return [f"{name}: {item}" for name, item in value.items()]
+        return [f"{name}: {'' if item is None else item}" for name, item in value.items()]
     return [item for part in value for item in as_items(part)] if isinstance(value, list | tuple) else [value]
 
 

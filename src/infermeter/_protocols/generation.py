@@ -58,12 +58,17 @@ class GenerationReader(Reader):
             return self._feed_unstreamed(data, at_us)
         if self.ended:
             return 1
-        comments = splitter.comments
-        events = splitter.feed(data)
+        comments, fault = splitter.comments, None
+        try:
+            events = splitter.feed(data)
+        except ReplyError as error:
+            events, fault = splitter.found, error.with_traceback(None)
         for event in events:
             if not self.ended:
                 self.on_event(event, at_us)
                 self._last_event = event
+        if fault and not self.ended:
+            raise ReplyError(fault.kind, str(fault))
         return len(events) + splitter.comments - comments
 
     def plain_shape(self) -> Shape | None:

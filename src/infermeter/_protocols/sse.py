@@ -14,7 +14,7 @@ def too_large(limit: int) -> ReplyError:
 class EventSplitter:
     """Turns pieces of a stream into each event's data. Time and memory are linear in the event's size."""
 
-    __slots__ = ("_after_cr", "_data", "_limit", "_line", "_name", "_size", "comments", "idle")
+    __slots__ = ("_after_cr", "_data", "_limit", "_line", "_name", "_size", "comments", "found", "idle")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -25,6 +25,7 @@ class EventSplitter:
         self._after_cr = False
         self.idle = True  # between events
         self.comments = 0
+        self.found: list[bytes] = []  # if `feed` raises, the events that came before the error
 
     def feed(self, piece: bytes) -> list[bytes]:
         # Nearly every piece is exactly one event of one line.
@@ -41,7 +42,10 @@ class EventSplitter:
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
-        events = [event for line in lines if (event := self._take_line(line))]
+        self.found = events = []
+        for line in lines:
+            if event := self._take_line(line):
+                events.append(event)
         self._line += rest
         if self._size + len(self._line) > self._limit:
             raise too_large(self._limit)

@@ -25,9 +25,9 @@ _RESERVE, _RESERVE_BYTES = ".reserve", 4 << 20
 
 
 class ResultFolder:
-    def __init__(self, path: Path, *, made: bool = False) -> None:
+    def __init__(self, path: Path, *, made: bool = False, vacant: bool = False) -> None:
         self.path = path
-        self._made = made
+        self._made, self._vacant = made, made or vacant
         self._encoder = msgspec.json.Encoder()
 
     @classmethod
@@ -37,13 +37,13 @@ class ResultFolder:
         numbered = (Path(stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
         for path in [Path(out)] if out else numbered:
             if out and any(os.path.exists(path / name) for name in (RESULT, RECORDS, OUTLINE)):
-                raise InputError(f"{path} already holds a result, which is never overwritten. Choose another --out.")
+                raise _taken(path)
             try:
                 path.mkdir(parents=True)
                 return cls(path, made=True)
             except FileExistsError:
                 if out and os.path.isdir(path) and os.access(path, os.W_OK):
-                    return cls(path)
+                    return cls(path, vacant=True)
                 if out or not os.path.isdir(path):
                     raise InputError(f"{path} is not a folder that can be written. Choose another --out.") from None
             except OSError as error:
@@ -52,6 +52,10 @@ class ResultFolder:
 
     def begin(self) -> None:
         """Before the first load. Also holds back disk space for the summary."""
+        try:
+            (self.path / RECORDS).touch(exist_ok=not self._vacant)
+        except FileExistsError:  # another job with the same --out got here first
+            raise _taken(self.path) from None
         (self.path / MEASUREMENTS).mkdir(exist_ok=True)
         with (self.path / RECORDS).open("ab") as records:
             if records.tell() and not _ends_with_newline(self.path / RECORDS):
@@ -99,6 +103,10 @@ class ResultFolder:
             draft.unlink(missing_ok=True)
 
 
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path} already holds a result, which is never overwritten. Choose another --out.")
+
+
 def to_json(document: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
 
@@ -113,7 +121,7 @@ def load_result(path: Path) -> Result:
         return _decode_result(path / RESULT if os.path.isdir(path) else path)
     try:
         result = _decode_result(folder / RESULT)
-        if result.complete or not _newer(folder / RECORDS, folder / RESULT):
+        if result.complete or not _is_behind(result, folder):
             return result
     except _NewerFormatError:
         raise
@@ -205,8 +213,12 @@ def _rebuild(folder: Path) -> Result:
     )
 
 
-def _newer(first: Path, second: Path) -> bool:
-    return first.exists() and first.stat().st_mtime_ns > second.stat().st_mtime_ns
+def _is_behind(result: Result, folder: Path) -> bool:
+    """Copying a folder shuffles its files' times, so they count only where records can have followed the summary."""
+    resumed = _decode_result(folder / OUTLINE).created != result.created
+    if not (resumed or any(note.code == "rebuilt" for note in result.warnings)) or not (folder / RECORDS).exists():
+        return False
+    return (folder / RECORDS).stat().st_mtime_ns > (folder / RESULT).stat().st_mtime_ns
 
 
 def _ends_with_newline(path: Path) -> bool:

@@ -156,6 +156,9 @@ def _warnings(rungs: list[Rung], clock: str, connections: float, need: Need | No
     elif not rungs[-1].server_kept_up:
         message = "The local test server gave out first, so the ceiling is a lower bound and the need an upper one."
         yield Note("server_limit", message)
+    elif rungs[-1].exact:
+        message = "The highest rate tried was still exact, so the ceiling is a lower bound and the need an upper one."
+        yield Note("ceiling_not_reached", message)
     if clock != "kernel":
         message = "Reads are timed in user space, which is less exact under load. Linux stamps them in the kernel."
         yield Note("user_clock", message)
