@@ -41,6 +41,15 @@ def eventually(check):
         time.sleep(0.02)
 
 
+def test_a_reply_to_head_has_no_body_to_spoil_the_next(client):
+    assert [client.head(path).status_code for path in ("/metrics", CHAT, "/health")] == [200, 405, 200]
+
+
+def test_a_prompt_may_be_a_batch_of_one(client):
+    one, two = (client.post("/v1/completions", json={"prompt": ["a b c"] * n, "max_tokens": 1}) for n in (1, 2))
+    assert (one.json()["usage"]["prompt_tokens"], two.status_code) == (3, 400)
+
+
 def test_a_chat_stream_has_one_chunk_per_token_then_usage(client):
     reply = client.post(CHAT, json=ask("a b c", max_tokens=5, stream=True, stream_options={"include_usage": True}))
     *events, end = [line.removeprefix("data: ") for line in reply.text.split("\n\n") if line]

@@ -122,7 +122,8 @@ class Connection(asyncio.Protocol):
         try:
             while self._requests:
                 request, keep_alive = self._requests.popleft()
-                await self._send(await self._respond(request), keep_alive)
+                head_only = isinstance(request, HttpRequest) and request.method == "HEAD"
+                await self._send(await self._respond(request), keep_alive, head_only)
                 if not keep_alive:
                     self._transport.close()
         except Exception:
@@ -138,7 +139,7 @@ class Connection(asyncio.Protocol):
         except HttpError as error:
             return _error_response(error)
 
-    async def _send(self, response: Response, keep_alive: bool) -> None:
+    async def _send(self, response: Response, keep_alive: bool, head_only: bool) -> None:
         body = response.body
         headers = {
             "Content-Type": response.content_type,
@@ -150,7 +151,7 @@ class Connection(asyncio.Protocol):
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         head = f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}\r\n{lines}\r\n".encode()
         if isinstance(body, bytes):
-            self._write(head + body)
+            self._write(head if head_only else head + body)
             return
         self._write(head)
         async for piece in body:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from infermeter._server.audio import PCM, TOKEN_SOUND
 from infermeter._server.engine import Engine, Generation
-from infermeter._server.http import HttpRequest, Response, event, json_response
+from infermeter._server.http import HttpError, HttpRequest, Response, event, json_response
 from infermeter._server.text import cache_blocks, chat_tokens, reply_word
 
 NATURAL_REPLY_TOKENS = 128
@@ -54,7 +54,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[int]
+    prompt: str | list[int | str]  # text, token ids, or a batch of one text
 
 
 async def models(request: HttpRequest, engine: Engine) -> Response:
@@ -85,7 +85,10 @@ async def chat(request: HttpRequest, engine: Engine) -> Response:
 
 async def completions(request: HttpRequest, engine: Engine) -> Response:
     body = request.json(CompletionBody)
-    prompt = body.prompt.split() if isinstance(body.prompt, str) else [str(token) for token in body.prompt]
+    parts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    if len(parts) > 1 and any(isinstance(part, str) for part in parts):
+        raise HttpError(400, "This server takes one prompt per request.")
+    prompt = [token for part in parts for token in str(part).split()]
     generation, head = start(body, prompt, engine), _head("text_completion", body, engine)
     if body.stream:
         return _streamed(head, body, generation, lambda text: {"text": text})

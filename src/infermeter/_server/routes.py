@@ -38,7 +38,7 @@ async def answer(request: HttpRequest, engine: Engine) -> Response:
     refusal = HttpError(404, f"There is no route {request.path}.")
     for (method, pattern), route in ROUTES.items():
         if match := re.fullmatch(pattern, request.path):
-            if method == request.method:
+            if method == ("GET" if request.method == "HEAD" else request.method):
                 request.params = match.groupdict("")
                 return await route(request, engine)
             refusal = HttpError(405, f"{request.path} takes {method}, not {request.method}.")
