@@ -67,8 +67,8 @@ def test_a_fault_in_json_names_its_line(save, text, message):
 
 
 def test_yaml_leaves_ranges_and_dates_as_typed(save):
-    text = "levels: 1:4:1\nstart: 2026-01-02\nrate: 2.5"
-    assert read_yaml(save(text)) == {"levels": "1:4:1", "start": "2026-01-02", "rate": 2.5}
+    text = "levels: 1:4:1\nstart: 2026-01-02\nrate: 2.5\nattention: off"
+    assert read_yaml(save(text)) == {"levels": "1:4:1", "start": "2026-01-02", "rate": 2.5, "attention": "off"}
 
 
 @pytest.mark.parametrize(

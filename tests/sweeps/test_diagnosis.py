@@ -4,10 +4,11 @@ from msgspec import structs
 from infermeter._metrics.diagnosis import diagnose, mark_knees
 from infermeter._metrics.diagnosis_traffic import foreign_traffic
 from infermeter._metrics.tally import Tally
-from infermeter._model.load import Extent
+from infermeter._model.load import Extent, Load
 from infermeter._model.note import Note
 from infermeter._model.profile import Profile
 from infermeter._model.record import Record
+from infermeter._model.result import Point
 from infermeter._simulator.simulate import simulate
 from tests.sweeps.made import point, spec
 
@@ -102,3 +103,12 @@ def test_traffic_that_was_not_ours_is_told_from_the_warm_up(server, seen):
         tally.add(Record(index=index, warmup=index < 0, status="ok", sent_us=0, end_us=1, output_tokens=100))
     notes = list(foreign_traffic(tally, {"peak_concurrency": 4}, server))
     assert [seen in note.message for note in notes] == [True] * bool(seen)
+
+
+def test_a_rate_that_only_queues_is_past_the_knee_even_in_a_small_step():
+    figures = {20: (2000, 200), 30: (2700, 800), 35: (2780, 9000)}
+    points = [
+        Point(load=Load(shape="rate", level=level), metrics={"output_tps": tps, "ttft_ms": {"mean": ttft}})
+        for level, (tps, ttft) in figures.items()
+    ]
+    assert [point.knee for point in mark_knees(points)] == [None, True, None]

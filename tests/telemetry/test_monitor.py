@@ -242,3 +242,10 @@ def test_repeats_combine():
 def test_bad_flags(flags, words):
     with pytest.raises(InputError, match=words):
         parse_telemetry(flags)
+
+
+@pytest.mark.parametrize(("tokens", "peak"), [(9, None), (0, 0)])
+def test_work_that_fell_between_scrapes_leaves_the_gauges_unknown(tokens, peak):
+    pages = [f"vllm:num_requests_running 0\nvllm:generation_tokens_total {count}\n" for count in (0, tokens)]
+    figures, _ = engine_figures([track_of(*pages)])
+    assert (figures["peak_running"], figures["output_tokens"]) == (peak, tokens)

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from infermeter._model.errors import InputError
-from infermeter._workloads.source import Calibration
+from infermeter._model.workload import parse_workloads
+from infermeter._workloads.source import Calibration, open_source
 from infermeter._workloads.words import COMMON_WORDS
 from tests.workloads.making import requests, source, workload, write_lines, write_tokenizer
 
@@ -19,6 +20,8 @@ def lines(row):
 
 
 FILES = {
+    "titled.csv": 'Prompts\n\nid,prompt\n1,"Größe, bitte; danke"\n2,"Say ""hi"""\n',
+    "lone.csv": 'prompt\nGröße, bitte; danke\n"Say ""hi"""\n',
     "a.jsonl": lines(lambda prompt: {"prompt": prompt}),
     "strings.jsonl": lines(str),
     "messages.jsonl": lines(lambda prompt: {"messages": [said("user", prompt) | {"weight": 0}]}),
@@ -190,3 +193,16 @@ def test_every_row_is_sent_before_any_is_sent_again(tmp_path):
     assert source(dataset=path).reuse_warning(50) is None
     assert source(dataset=path).reuse_warning(51).code == "dataset_reused"
     assert len({request.prompt[:9] for request in requests(200, dataset=path, unique_prompts=True)}) == 200
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.jsonl", '{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid"),
+        ("a.csv", "id,ask,kind\n1,a,text\n2,b,c\n", "no header"),
+    ],
+)
+def test_a_fault_is_not_blamed_on_a_later_row(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=words):
+        open_source(parse_workloads({"dataset": str(tmp_path / name)})[0], "chat")

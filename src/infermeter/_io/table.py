@@ -14,6 +14,7 @@ from infermeter._model.errors import InputError
 MAX_TITLE_LINES = 50
 MAX_CELL_CHARACTERS = 64 << 20
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 200  # that show how the file writes its numbers
 _NUMBER_BY_MARK = {
     mark: re.compile(
@@ -137,12 +138,22 @@ def open_table(
 
 def find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str] | None:
     """Which line is the header, and its delimiter. A `sep=` line is passed over like any title."""
-    wanted, best, found = set(map(column_name, expected)), 0, None
+    wanted, best, found, alone = set(map(column_name, expected)), 0, None, False
+    above: dict[str, tuple[int, int]] = {}  # by delimiter: the last line that was not empty, and its filled cells
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
-            if (score := len(wanted.intersection(map(column_name, cells)))) > best:
-                best, found = score, (index, delimiter)
+            names = len(wanted.intersection(map(column_name, cells)))
+            filled = sum(bool(cell.strip()) for cell in cells)
+            last, last_filled = above.get(delimiter, (-1, 0))
+            is_data = names == 1 and last_filled == filled > 2  # a cell "text" under a header of unknown names
+            under_title = alone and found and found[0] == last and names == 1 < filled  # such as "Prompts"
+            if filled:
+                above[delimiter] = index, filled
+            if (names > best and not is_data) or under_title:
+                # Spreadsheets that save with semicolons leave the commas in a lone column unquoted.
+                best, found = names, (index, delimiter if len(cells) > 1 else _NO_DELIMITER)
+                alone = filled == 1
     return found
 
 

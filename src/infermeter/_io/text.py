@@ -73,6 +73,9 @@ def _values_in(text: str, path: Path, first_line: int) -> Iterator[tuple[int, An
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+            row, line_end, rest = text[start : error.pos].partition("\n")
+            if row.startswith('{"') and line_end and not rest.strip() and text.startswith("{", error.pos):
+                raise InputError(f"{path}, line {line}: not valid JSON (the row is never closed).") from None
             never_closed = error.msg.startswith("Unterminated") or not re.search(r"[\]}]", text[error.pos :])
             if never_closed and text[start] in "[{":
                 raise InputError(f"{place}: the JSON stops in mid-value. The file was cut off.") from None
@@ -83,13 +86,14 @@ def _values_in(text: str, path: Path, first_line: int) -> Iterator[tuple[int, An
 
 
 def read_yaml(path: Path, limit: int = MAX_YAML_BYTES) -> Any:
-    """The file's YAML (or JSON) value. As in YAML 1.2, 1:4:1 and dates stay text; a repeated key is refused."""
+    """The file's YAML (or JSON) value. As in YAML 1.2, 1:4:1, dates and `off` stay text; a repeated key is refused."""
     import yaml  # slow to import
 
     class Loader(yaml.SafeLoader):
         def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
             tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
             as_typed = tag.endswith(":timestamp") or (tag.endswith((":int", ":float")) and ":" in value)
+            as_typed = as_typed or (tag.endswith(":bool") and value.lower() in ("on", "off"))
             return self.DEFAULT_SCALAR_TAG if as_typed else tag
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

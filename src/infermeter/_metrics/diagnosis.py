@@ -40,10 +40,13 @@ class _Curve(NamedTuple):
 def diagnose(points: list[Point]) -> list[Note]:
     """The findings of each curve, its answer first. A single point has some only if something held it back."""
     curves = _curves(points)
+    named: dict[Note, list[str]] = defaultdict(list)  # curves that have the same finding share it
+    for curve in curves if len(curves) <= _MOST_CURVES else ():
+        for note in _findings(curve):
+            named[note].append(curve.name)
     return [
-        Note(note.code, f"{curve.name}: {note.message}" if curve.name else note.message)
-        for curve in (curves if len(curves) <= _MOST_CURVES else ())
-        for note in _findings(curve)
+        Note(note.code, f"{'; '.join(names)}: {note.message}" if any(names) else note.message)
+        for note, names in named.items()
     ]
 
 
@@ -90,7 +93,18 @@ def _knee(points: list[Point]) -> Point | None:
     peak = max((point.figure(rate) or 0 for point in points), default=0)
     high = [point for point in points if (point.figure(rate) or 0) >= _NEAR_PEAK * peak]
     best = max(high, key=lambda point: (point.figure(rate) or 0) / (point.load.level or 1) ** _FLAT, default=None)
-    return None if not points or best is points[-1] else best
+    if not points or best is not points[-1]:
+        return best
+    return points[-2] if len(points) > 1 and _only_queues(points[-2], points[-1], rate) else None
+
+
+def _only_queues(before: Point, after: Point, rate: str) -> bool:
+    """Whether a step in an offered rate was mostly not served, and showed as latency instead."""
+    key = _latency_key(before)
+    offered = (after.load.level or 1) / (before.load.level or 1) - 1
+    served = (after.figure(rate) or 0) / (before.figure(rate) or 1) - 1
+    slower = bool(key and (after.figure(key) or 0) > 3 * (before.figure(key) or 0))
+    return after.load.shape == "rate" and served < offered / 4 and slower
 
 
 def _findings(curve: _Curve) -> Iterator[Note]:
@@ -124,7 +138,8 @@ def _latency_key(point: Point) -> str | None:
 def _slowing(before: Point, after: Point) -> str:
     if not (key := _latency_key(before)) or not (value := after.figure(key)):
         return ""
-    return f", while {label(key)} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms"
+    doubt = " (uncertain: the client did not keep up)" if False in (before.valid, after.valid) else ""
+    return f", while {label(key)} goes from {brief(before.figure(key) or 0)} to {brief(value)} ms{doubt}"
 
 
 def _client_bound(point: Point) -> bool:

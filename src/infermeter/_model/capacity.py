@@ -1,12 +1,12 @@
 """A capacity search and its answer."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct
 
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.load import MAX_LEVEL, Load, Shape, parse_loads
-from infermeter._model.sweep import ResumeFlags, parse_repeats
+from infermeter._model.sweep import parse_repeats
 from infermeter._model.units import parse_number
 
 # What ended the search from above. Only `slo` makes the level the server's capacity; otherwise it is a lower bound.
@@ -16,7 +16,7 @@ _VARIED = ("concurrency", "rate", "clients")
 _LOWEST_RATE = 0.01
 
 
-class SearchFlags(ResumeFlags, total=False):
+class SearchFlags(TypedDict, total=False):
     vary: str
     """concurrency (default), rate or clients."""
     min_level: float
@@ -31,6 +31,8 @@ class SearchFlags(ResumeFlags, total=False):
     """Hold requests of --vary rate back while this many are in flight."""
     repeats: int
     """How often the answer must pass (default 2)."""
+    resume: bool
+    """Continue the search in --out, given the same flags; what it finished is kept."""
 
 
 class Search(Struct, frozen=True, kw_only=True):

@@ -32,8 +32,8 @@ DISTRIBUTIONS = {
 
 TOTALS = {
     "request_rps": Figure("Requests", "/s", "higher", "Successful requests / (first send to last end)."),
-    "output_tps": Figure("Output", "tokens/s", "higher", "Output tokens of successful requests / that time."),
-    "total_tps": Figure("Input + output", "tokens/s", "higher", "Input and output tokens / that time."),
+    "output_tps": Figure("Output", "tokens/s", "higher", "Successful output tokens / (first send to last end)."),
+    "total_tps": Figure("Input + output", "tokens/s", "higher", "Input and output / (first send to last end)."),
     "steady_output_tps": Figure("Steady output", "tokens/s", "higher", "Tokens per second while all load was on."),
     "peak_output_tps": Figure("Peak output", "tokens/s", "higher", "The fullest second, in tokens."),
     "offered_rps": Figure("Offered", "/s", None, "The rate really sent."),

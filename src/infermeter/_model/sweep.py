@@ -13,16 +13,13 @@ MAX_REPEATS = 1000
 MAX_MEASUREMENTS = 10_000
 
 
-class ResumeFlags(TypedDict, total=False):
-    resume: bool
-    """Continue the job in --out, given the same flags; what it finished is kept."""
-
-
-class SweepFlags(ResumeFlags, total=False):
+class SweepFlags(TypedDict, total=False):
     repeats: int
     """Measure each point this many times, for its median, range and 95% interval (default 1)."""
     stop_if: list[str]
     """Skip the higher levels once this is true, such as 'errors>10%' or 'ttft.p95>5s'. Repeatable."""
+    resume: bool
+    """Continue the sweep in --out, given the same flags; what it finished is kept."""
 
 
 class BudgetFlags(TypedDict, total=False):

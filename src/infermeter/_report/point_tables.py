@@ -13,7 +13,7 @@ from infermeter._report.wording import DASH, count, figure, mapping, number, pla
 
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 _MESSAGE_CHARACTERS = 300
-WAIT_NOTE = "Rules on TTFT and E2E include any wait before sending. A failed request counts as infinitely slow."
+WAIT_NOTE = "Rules on TTFT, first audio and E2E include any wait before sending. A failed request is infinitely slow."
 
 
 def point_tables(point: Point) -> Iterator[Table]:

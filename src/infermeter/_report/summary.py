@@ -197,7 +197,8 @@ def _sum_up(points: list[Point], named: Names) -> str:
     curve, failed = named.curve(point), point.requests.failed or 0
     place = names.load(point) + f" ({curve})" * bool(curve)
     if point.requests.ok == 0:
-        return f"At {place}, no request succeeded" + (f"; {failed:,} failed." if failed else ".")
+        fates = {"failed": failed, "were cancelled or given up": point.requests.cancelled}
+        return f"At {place}, no request succeeded" + "".join(f"; {n:,} {fate}" for fate, n in fates.items() if n) + "."
     parts = [f"{number(point.metrics[rate])} {names.rate_unit(rate)}"] if names.present([point], rate) else []
     for name in names.latencies([point]):
         keys = [*names.typical([point], name), *names.tail([point], name)]

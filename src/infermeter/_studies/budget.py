@@ -35,6 +35,8 @@ class Wallet:
         self._unseen = 0.0  # of the budget: what requests that we hung up on may still be billed
         self._typical = 0.0  # of the budget, per request
         self._overrun = 1.0  # how much more than asked the server has counted
+        if budget.limited and bench.preparation.tensors:
+            raise InputError("A tensor model has no tokens to budget. Use --requests or --duration.")
         if budget.limited:
             bench.before_trial = self._allow_trial
 

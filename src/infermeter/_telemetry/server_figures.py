@@ -39,6 +39,9 @@ def engine_figures(tracks: Sequence[Track]) -> tuple[dict[str, Any], Series]:
         "engine": engine_of(sources),
         "sources": source_names(sources),
     }
+    if figures.get("peak_running") == 0 and (figures["requests"] or figures["output_tokens"]):
+        # All the work was done between two scrapes, so the gauges say nothing.
+        return figures | dict.fromkeys(key for key in figures if key.partition("_")[2] in series), {}
     return figures, series
 
 
