@@ -52,11 +52,11 @@ def raise_open_files() -> float:
     return math.inf if soft == resource.RLIM_INFINITY else soft - _OTHER_FILES
 
 
-def check_open_files(load: Load, workers: int) -> None:
+def check_open_files(load: Load, workers: int, allowed: float) -> None:
     """An open loop with no cap cannot be checked ahead; running out then makes the point invalid."""
     needed = math.ceil(most_workers(load) / workers) if most_workers(load) < math.inf else 0
-    if needed > (allowed := raise_open_files()):
+    if needed > allowed:
         raise InputError(
             f"{load} needs {needed:,} connections per worker, but the open-file limit allows {allowed:,.0f}. "
-            f"Raise it (ulimit -n {needed + 1000}), or add --workers."
+            f"Raise it where the workers run (ulimit -n {needed + 1000}), or add --workers."
         )

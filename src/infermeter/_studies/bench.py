@@ -129,5 +129,5 @@ class Bench:
     def _workers(self, load: Load, rate: float | None, output_tokens: float) -> int:
         automatic = self.session.crew.affordable(workers_needed(load, rate, output_tokens))
         workers = int(min(self.session.workers or automatic, most_workers(load)))
-        check_open_files(load, workers)
+        check_open_files(load, workers, self.session.crew.open_files)
         return workers
