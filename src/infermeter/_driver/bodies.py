@@ -9,13 +9,15 @@ from infermeter._load.pacer import Pacer, Ticket
 from infermeter._protocols.api import Call
 
 _MAX_BYTES = 128 << 20
+_SPURT = 32
 _Built = tuple[Call, int, bytes]
 
 
 class Bodies:
     def __init__(self, job: Job, pacer: Pacer, frame: Callable[[Call, int, str], bytes]) -> None:
         self._job, self._turns, self._frame = job, pacer.turns, frame
-        self._depth = len(pacer.seats) + 64
+        self._depth = len(pacer.seats) + 2 * _SPURT
+        self._filling = True
         self._numbers = pacer.conversations()
         self._next = next(self._numbers, None)
         self._built: dict[int, _Built] = {}
@@ -25,7 +27,10 @@ class Bodies:
 
     @property
     def wanted(self) -> bool:
-        return self._next is not None and len(self._built) < self._depth and self._bytes < _MAX_BYTES
+        """Building goes in spurts, since code that has just run is several times quicker."""
+        has_room = self._next is not None and len(self._built) < self._depth and self._bytes < _MAX_BYTES
+        self._filling = has_room and (self._filling or len(self._built) <= self._depth - _SPURT)
+        return self._filling
 
     def build_ahead(self) -> None:
         assert self._next is not None

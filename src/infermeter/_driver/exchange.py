@@ -1,9 +1,10 @@
 """One HTTP request and its reply, from the first byte to the record."""
 
-from collections.abc import Sequence
+import socket
 
 import httptools
 
+from infermeter._driver.lane import Lane
 from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
@@ -11,10 +12,9 @@ from infermeter._protocols.apis import APIS
 from infermeter._protocols.generation import GenerationReader
 from infermeter._protocols.http1 import MAX_HEAD_BYTES, Inflater, ReplyParser
 from infermeter._protocols.json_body import error_text
-from infermeter._protocols.plain import Shape
 
 _MAX_ERROR_BYTES = 1 << 16
-_PLAIN_TRIES = 12  # a stream that keeps leaving the fast lane is cheaper without it
+_EAGER_TRIES, _LATER_TRIES_EVERY = 3, 8
 
 
 class _ErrorReader(Reader):
@@ -42,7 +42,8 @@ class Exchange:
         self.late_reads: list[tuple[int, int]] = []
         self._inflater: Inflater | None = None
         self._framing_bytes = 0  # since the last byte of the body
-        self._plain_tries = _PLAIN_TRIES if flight.call.target.api in ("chat", "completions") else 0
+        self._has_plain_chunks = flight.call.target.api in ("chat", "completions")
+        self._misses = 0
 
     def receive(self, data: bytes, at_ns: int) -> int:
         """Return how many things the read held from its first output on: events, HTTP chunks, the body's end."""
@@ -84,19 +85,22 @@ class Exchange:
         pieces.clear()
         return things + parser.complete
 
-    def plain_shape(self, last_read: bytes) -> Shape | None:
-        """The shape that the next chunks will likely have, if the fast lane may take them."""
+    def open_lane(self, sock: socket.socket, last_read: bytes) -> Lane | None:
+        """If the next chunks will likely be plain ones. A stream that gained nothing by it asks less and less often."""
         between_chunks = self.parser.chunk_ended and last_read.endswith(b"\n") and not self._inflater
-        if not (self._plain_tries and between_chunks and isinstance(self.reader, GenerationReader)):
+        if not (self._has_plain_chunks and between_chunks and isinstance(self.reader, GenerationReader)):
             return None
-        self._plain_tries -= 1
-        return self.reader.plain_shape()
+        self._misses += 1
+        if self._misses > _EAGER_TRIES and self._misses % _LATER_TRIES_EVERY:
+            return None
+        shape = self.reader.plain_shape()
+        return shape and Lane(sock, shape, self.reader.chunk_us, self.sent_ns)
 
-    def add_plain(self, times_ns: Sequence[int], characters: int) -> None:
-        if times_ns and isinstance(self.reader, GenerationReader):
-            sent_ns = self.sent_ns
-            self.reader.add_plain([(at_ns - sent_ns) // 1000 for at_ns in times_ns], characters)
-            self.active_ns = times_ns[-1]
+    def close_lane(self, lane: Lane) -> None:
+        assert isinstance(self.reader, GenerationReader)
+        if chunks := lane.chunks:
+            self.reader.count_plain(chunks, lane.characters)
+            self.active_ns, self._misses = lane.last_ns, 0
 
     def finish(self, *, hung_up: bool) -> None:
         """The reply is over, at its proper end or not; raise ReplyError unless it is whole."""

@@ -10,7 +10,7 @@ from infermeter._driver.connection import Connection
 from infermeter._driver.exchange import Exchange
 from infermeter._driver.lane import Begun, Lane, read_lanes
 from infermeter._driver.messages import Job
-from infermeter._driver.poller import READ, WRITE, Epoll, Events, Selector
+from infermeter._driver.poller import ARRIVALS, READ, WRITE, Epoll, Events, Selector
 from infermeter._driver.pools import Pool, Pools, connect_error, find_route
 from infermeter._driver.transport import CANCELLED, Flight, Landed
 from infermeter._io.http import connection_advice
@@ -19,11 +19,12 @@ from infermeter._model.errors import MeasurementError
 from infermeter._model.spec import ClientFacts
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.apis import APIS
+from infermeter._protocols.generation import MAX_CHUNKS
 from infermeter._protocols.http1 import RequestWriter
 
 _TICK_S = 0.001  # no longer wait on the sockets, so that a quiet server can be told from the loop's own absence
 _READS_PER_TURN = 64  # then the loop may send what has come due
-_LONGEST_LANE = 100_000  # then the reader gets the chunks, and can refuse an endless reply
+_MANY_LANES, _BUSY_TIDY_NS = 100, 240_000_000  # with so many streams, looking at each one is done less often
 _LONGEST_NAP_S = 0.0025
 _HARMLESS_NAP_S = 0.0006  # too short to put a read in doubt
 _WARY_NS = 5_000_000_000  # how long naps stay harmless once chunks have merged
@@ -44,7 +45,7 @@ class HttpTransport:
         self._news: Events = []
         self._polled_ns = self._tidied_ns = perf_counter_ns()
         self._nap_s = 0.0
-        self._reads = self._ends = self._wary_until_ns = self._longest_blind_ns = 0
+        self._reads = self._ends = self._open_chunks = self._wary_until_ns = self._longest_blind_ns = 0
         self._connect(job, seats)
 
     def facts(self) -> ClientFacts:
@@ -81,12 +82,15 @@ class HttpTransport:
             others = [(fd, event, None) for fd, event in turn]
         for fd, event, begun in others:
             if connection := self._pools.by_fd.get(fd):
-                self._close_lane(connection)
+                if not begun:
+                    self._close_lane(connection)
                 if begun or self._has_bytes(connection, event):
                     self._read(connection, begun)
         return bool(self._news)
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
+        if len(self._lanes) > _MANY_LANES and now_ns - self._tidied_ns < _BUSY_TIDY_NS:
+            return self._open_chunks
         chunks = streaming = 0
         # What came while the loop was away has not been read yet, so it must not count as silence.
         seen_ns = min(now_ns, self._clock.watched_ns)
@@ -94,11 +98,11 @@ class HttpTransport:
             exchange = connection.exchange
             assert exchange
             reader, lane = exchange.reader, self._lanes.get(connection.fd)
-            active_ns = lane.times_ns[-1] if lane and lane.times_ns else exchange.active_ns
+            active_ns = max(lane.last_ns, exchange.active_ns) if lane else exchange.active_ns
             if reader:
-                chunks += reader.chunks + (len(lane.times_ns) if lane else 0)
+                chunks += len(lane.chunk_us) if lane else reader.chunks
                 streaming += active_ns > self._tidied_ns
-            if lane and len(lane.times_ns) > _LONGEST_LANE:
+            if lane and len(lane.chunk_us) > MAX_CHUNKS:  # the reader then refuses the next chunk
                 self._close_lane(connection)
             if reader and reader.ended:
                 exchange.marked_ns = exchange.marked_ns or active_ns
@@ -112,7 +116,7 @@ class HttpTransport:
                 self._fail_set_up(connection, TimeoutError(f"no answer in {self._target.connect_timeout_s:g} s"))
         self._pools.tidy(now_ns, more_to_send)
         self._choose_nap((now_ns - self._tidied_ns) / 1e9, streaming)
-        self._tidied_ns, self._reads, self._ends = now_ns, 0, 0
+        self._tidied_ns, self._reads, self._ends, self._open_chunks = now_ns, 0, 0, chunks
         return chunks
 
     def close(self) -> None:
@@ -186,6 +190,8 @@ class HttpTransport:
         try:
             raw, at_ns = clock.receive(connection.sock, begun)
             connection.reads += 1
+            if begun and self._took_several(connection, exchange, raw, at_ns):
+                return None
             data = connection.decrypt(raw)
             if not data:
                 return None if data is None else self._end(connection, hung_up=True)
@@ -203,14 +209,33 @@ class HttpTransport:
             self._end(connection)
         elif connection.tls_closed:
             self._end(connection, hung_up=True)
-        elif clock.stamped and data is raw and not connection.unsent and (shape := exchange.plain_shape(data)):
-            self._lanes[connection.fd] = Lane(connection.sock, shape)
+        elif (
+            clock.stamped
+            and data is raw
+            and not connection.unsent
+            and (lane := exchange.open_lane(connection.sock, data))
+        ):
+            self._lanes[connection.fd] = lane
+            self._poller.modify(connection.fd, ARRIVALS)
         return None
+
+    def _took_several(self, connection: Connection, exchange: Exchange, data: bytes, at_ns: int) -> bool:
+        """Whether the stream's lane could take this read after all; if not, the lane closes."""
+        lane = self._lanes[connection.fd]
+        if not (count := lane.take_several(data, at_ns)):
+            self._close_lane(connection)
+            return False
+        connection.reads -= count  # on closing, a lane counts one read per chunk
+        if at_ns > self._clock.watched_ns + LATE_NS:
+            chunk = (exchange.reader.chunks if exchange.reader else 0) + lane.chunks - count
+            self._doubt(connection, exchange, chunk, at_ns, connection.reads + lane.chunks)
+        return True
 
     def _close_lane(self, connection: Connection) -> None:
         if (lane := self._lanes.pop(connection.fd, None)) and connection.exchange:
-            connection.reads += len(lane.times_ns)
-            connection.exchange.add_plain(lane.times_ns, lane.characters)
+            connection.reads += lane.chunks
+            connection.exchange.close_lane(lane)
+            self._poller.modify(connection.fd, READ)
 
     def _has_bytes(self, connection: Connection, event: int) -> bool:
         """Handle any news but a reply's bytes; return whether there are such bytes."""
@@ -250,16 +275,16 @@ class HttpTransport:
         """A read has its last packet's stamp. If it held several packets, the earlier ones came at an unknown time."""
         chunk = exchange.reader.chunks if exchange.reader else 0
         things = exchange.receive(data, at_ns)
-        if self._clock.stamped:
-            if things < 2 or not exchange.reader or exchange.reader.chunks == chunk:
-                return
-            packets = self._clock.packets(connection.sock)
-            if packets and packets - connection.reads == connection.merged_before:
-                return
-        elif not (exchange.parser.complete or (exchange.reader and exchange.reader.chunks > chunk)):
-            return
-        self._wary_until_ns = at_ns + _WARY_NS
-        exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
+        has_output = bool(exchange.reader and exchange.reader.chunks > chunk)
+        if (has_output and things > 1) if self._clock.stamped else (has_output or exchange.parser.complete):
+            self._doubt(connection, exchange, chunk, at_ns, connection.reads)
+
+    def _doubt(self, connection: Connection, exchange: Exchange, chunk: int, at_ns: int, reads: int) -> None:
+        """Unless every read of this reply was a single packet, by the kernel's count."""
+        packets = self._clock.packets(connection.sock) if self._clock.stamped else None
+        if not packets or packets - reads != connection.merged_before:
+            self._wary_until_ns = at_ns + _WARY_NS
+            exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
 
     def _fail_set_up(self, connection: Connection, error: OSError) -> None:
         self._pools.last_error = error.with_traceback(None)

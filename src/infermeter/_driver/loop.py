@@ -20,6 +20,7 @@ from infermeter._protocols.api import Reader, ReplyError
 _LONGEST_WAIT_S = 0.005
 _SLOT_WAIT_S = 0.0005  # another worker may free a slot at any moment
 _TIDY_NS = 50_000_000
+_BUILDING_NS = 400_000
 _SENDS_PER_TURN = 16
 _BACK_OFF_S = 0.05  # after a failed connect, or a closed loop would spin on a dead server
 
@@ -83,7 +84,7 @@ class Loop:
                 gc.collect(0)
                 tidy_ns = now_ns + _TIDY_NS
             elif not more_news:
-                until_ns = now_ns + 200_000
+                until_ns = now_ns + _BUILDING_NS
                 while bodies.wanted and (now_ns := perf_counter_ns()) < min(until_ns, due_ns - bodies.cost_ns):
                     bodies.build_ahead()
             longest_s = _SLOT_WAIT_S if pacer.blocked and self._job.slots_pipe else _LONGEST_WAIT_S

@@ -5,6 +5,7 @@ import selectors
 import time
 
 READ, WRITE = 1, 4  # epoll's values
+ARRIVALS = READ | 0x2000 | 1 << 31  # edge-triggered, with hang-ups: half the cost, for a reader that drains the socket
 Events = list[tuple[int, int]]
 
 

@@ -32,7 +32,8 @@ class Bins:
     def between(self, edges_s: Floats) -> Floats:
         """The sum between each two neighbouring edges; a bin that an edge cuts is shared out."""
         totals = np.concatenate([[0], np.cumsum(self._sums)])
-        return np.diff(np.interp(edges_s * self.per_s, np.arange(len(totals)), totals))
+        at_edges: Floats = np.interp(edges_s * self.per_s, np.arange(len(totals)), totals)
+        return at_edges[1:] - at_edges[:-1]
 
     def fullest_second(self) -> float:
         totals = np.concatenate([np.zeros(self.per_s), np.cumsum(self._sums)])

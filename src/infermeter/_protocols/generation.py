@@ -72,14 +72,14 @@ class GenerationReader(Reader):
         return len(events) + splitter.comments - comments
 
     def plain_shape(self) -> Shape | None:
-        """The shape of the last event, if more of it would only need `add_plain`."""
+        """The shape of the last event, if more of it would only need `count_plain`."""
         quiet = self._events and self._events.idle and self.answer is None and not self.ended
         return plain_shape(self._last_event) if quiet else None
 
-    def add_plain(self, times_us: list[int], characters: int) -> None:
-        self.chunk_us.extend(times_us)
+    def count_plain(self, chunks: int, characters: int) -> None:
+        """Take note of chunks whose times were appended to `chunk_us` from outside."""
+        self.chunks += chunks
         self.characters += characters
-        self.chunks += len(times_us)
 
     def _feed_unstreamed(self, data: bytes, at_us: int) -> int:
         limit = self.call.target.max_event_bytes
