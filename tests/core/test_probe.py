@@ -104,3 +104,8 @@ def test_it_waits_for_a_server_that_is_loading():
     loading = {"/v1/models": lambda _: next(pages, whole({"data": [{"id": "big", "max_model_len": 4096}]}))}
     probe = probed(obliging, pages=loading, wait_ready="1m")
     assert (probe.target.models, probe.context_tokens) == (("big",), 4096)
+
+
+def test_a_model_that_stops_early_does_not_hide_which_limit_works():
+    probe = probed(lambda request: tokens(min(5, request.json.get("max_completion_tokens", 5)), finish="stop"))
+    assert (probe.fields["max_tokens"], probe.target.dialect.length_fields) == ("accepted", ("max_completion_tokens",))

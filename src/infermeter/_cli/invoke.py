@@ -53,6 +53,8 @@ def invoke(name: str, words: list[str]) -> int:
         try:
             return int(root([name, *with_config(root[name], words)], print_error=False, exit_on_error=False) or 0)
         except CycloptsError as error:
+            if name == "capacity" and {"--concurrency", "--rate", "--clients"} & {w.partition("=")[0] for w in words}:
+                raise InputError("capacity sets the load itself: use --vary, --min-level and --max-level.") from None
             raise InputError(f"{error}\nSee: infermeter {name} --help") from None
     except InfermeterError as error:
         print(f"Error: {_CONTROLS.sub(' ', secrets.scrub(str(error)))}", file=sys.stderr)

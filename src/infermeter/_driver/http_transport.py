@@ -25,9 +25,9 @@ from infermeter._protocols.http1 import RequestWriter
 _TICK_S = 0.001  # no longer wait on the sockets, so that a quiet server can be told from the loop's own absence
 _READS_PER_TURN = 64  # then the loop may send what has come due
 _MANY_LANES, _BUSY_TIDY_NS = 100, 240_000_000  # with so many streams, looking at each one is done less often
-_LONGEST_NAP_S = 0.0025
-_HARMLESS_NAP_S = 0.0006  # too short to put a read in doubt
-_WARY_NS = 5_000_000_000  # how long naps stay harmless once chunks have merged
+_LONGEST_NAP_S = 0.0035
+_HARMLESS_NAP_S = 0.0008  # too short to put a read in doubt
+_WARY_NS = 5_000_000_000  # how long naps stay harmless once one has merged chunks
 _END_GRACE_NS = 200_000_000  # for the HTTP body to end after the API's end marker
 _TIMER_SLACK_NS = 16_000_000 if sys.platform == "win32" else 0
 
@@ -152,7 +152,9 @@ class HttpTransport:
     def _poll(self, timeout_s: float) -> Events:
         """Being put to sleep and woken costs more than a read, so under load the loop naps and reads in batches."""
         if self._nap_s and timeout_s:
-            time.sleep(min(timeout_s, self._nap_s))
+            # The reading since the last poll counts toward the nap, so a busier loop sleeps less.
+            if (rest_s := self._nap_s - (perf_counter_ns() - self._polled_ns) / 1e9) > 0:
+                time.sleep(min(timeout_s, rest_s))
             timeout_s = 0
         timeout_s = min(timeout_s, _TICK_S)
         before_ns = perf_counter_ns()
@@ -172,7 +174,7 @@ class HttpTransport:
         gap_s = streaming * seconds / (self._reads or 1)
         request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
         wary = self._tidied_ns < self._wary_until_ns
-        nap_s = min(_HARMLESS_NAP_S if wary else _LONGEST_NAP_S, gap_s / 4, request_s / 400)
+        nap_s = min(_HARMLESS_NAP_S if wary else _LONGEST_NAP_S, gap_s / 3, request_s / 400)
         self._nap_s = nap_s if self._clock.name == "kernel" and self._reads / seconds * nap_s >= 1.5 else 0.0
 
     def _send(self, connection: Connection, exchange: Exchange) -> None:
@@ -283,7 +285,8 @@ class HttpTransport:
         """Unless every read of this reply was a single packet, by the kernel's count."""
         packets = self._clock.packets(connection.sock) if self._clock.stamped else None
         if not packets or packets - reads != connection.merged_before:
-            self._wary_until_ns = at_ns + _WARY_NS
+            if at_ns - self._clock.watched_ns < self._nap_s * 1e9 + LATE_NS:  # by the nap, not by a stall
+                self._wary_until_ns = at_ns + _WARY_NS
             exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
 
     def _fail_set_up(self, connection: Connection, error: OSError) -> None:

@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 EXACT_LIMIT = 100_000
 MAX_ERROR = 0.0005  # of a percentile, once the values have gone into buckets
 _LOG_WIDTH = math.log1p(2 * MAX_ERROR)
+_FOLD_EVERY = 10_000  # once nothing is exact any more, short pauses are better than rare ones
 _SMALLEST = 1e-9
 _CHART_BARS = 40
 
@@ -92,7 +93,7 @@ class Samples:
         indices = np.rint(np.log(np.maximum(self._values, _SMALLEST)) / _LOG_WIDTH).astype(int)
         found, counts = np.unique(indices, return_counts=True)
         self._buckets.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-        self._values = array("d")
+        self._values, self._limit = array("d"), min(self._limit, _FOLD_EVERY)
 
     def _sorted(self) -> tuple[Floats, NDArray[np.int64]]:
         if not self._folded:

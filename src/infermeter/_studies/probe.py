@@ -115,6 +115,10 @@ class Probe:
             if answer.status < 500 and answer.status not in (*_REFUSED, 429):
                 self._require(answer)
             self.fields[field] = _length_verdict(answer)
+            if self.fields[field] == "accepted":  # the model stopped by itself, so try a limit that it cannot miss
+                tiny = structs.replace(_LONG, output_tokens=2)
+                if _reached_limit(self._ask(structs.replace(dialect, length_fields=(field,)), tiny), tiny):
+                    self.fields[field] = "honoured"
         best = min(length_fields, key=lambda f: ["honoured", "accepted", "ignored", "refused"].index(self.fields[f]))
         if self.fields[best] == "refused":
             self._require(answers[best])
