@@ -7,9 +7,9 @@ import sys
 from infermeter._model.errors import InputError
 from infermeter._model.load import Load
 
-# What one worker carries with ease: under half of the ceiling that docs/performance.md gives.
-STREAMS_PER_WORKER = 250
-TOKENS_PER_S_PER_WORKER = 15_000
+# What one worker carries with ease: half of the ceiling that docs/performance.md gives.
+STREAMS_PER_WORKER = 200
+TOKENS_PER_S_PER_WORKER = 10_000
 REQUESTS_PER_S_PER_WORKER = 1_000
 _OTHER_FILES = 32
 _WINDOWS_SOCKETS = 512  # what select() takes there
