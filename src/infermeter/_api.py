@@ -11,9 +11,9 @@ from infermeter._model.observe import ObserveFlags
 from infermeter._model.progress import Listener
 from infermeter._model.result import Point, Result
 from infermeter._store import folder
-from infermeter._studies import capacity as _capacity
 from infermeter._studies import observe as _observe
 from infermeter._studies import run as _run
+from infermeter._studies.capacity import job as _capacity
 
 __all__ = [
     "InfermeterError",

@@ -13,7 +13,7 @@ from infermeter._model.request import Request
 from infermeter._model.target import parse_target
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.apis import APIS
-from infermeter._studies.audio import settle
+from infermeter._studies.measuring.audio import settle
 
 ENDLESS = 0xFFFFFFFF
 

@@ -5,7 +5,7 @@ import pytest
 from infermeter._model.errors import MeasurementError
 from infermeter._model.progress import Listener
 from infermeter._model.target import parse_target
-from infermeter._studies.probe import Probe
+from infermeter._studies.preflight.probe import Probe
 from tests.mock import Mock, obliging, tokens, whole
 
 

@@ -5,9 +5,9 @@ import pytest
 from infermeter._model.errors import InputError
 from infermeter._model.load import Load
 from infermeter._model.record import Audio, Record
-from infermeter._studies.vllm_bench_figures import Asked, continuity, figures
-from infermeter._studies.vllm_bench_flags import translate
-from infermeter._studies.vllm_bench_text import block
+from infermeter._studies.vllm_bench.figures import Asked, continuity, figures
+from infermeter._studies.vllm_bench.flags import translate
+from infermeter._studies.vllm_bench.text import block
 from tests import mock
 
 CLOSED = Load(shape="concurrency", level=1)

@@ -13,8 +13,8 @@ from infermeter._model.record import Record
 from infermeter._model.result import Counts, Point
 from infermeter._simulator.case import make_case, with_records
 from infermeter._store.model_file import load_model
-from infermeter._studies.fit import fit
-from infermeter._studies.predict import predict
+from infermeter._studies.planning.fit import fit
+from infermeter._studies.planning.predict import predict
 from tests.simulator.worlds import CURVED, measure, saved
 
 SERVER = Profile(max_seqs=14, **CURVED)

@@ -10,7 +10,7 @@ from infermeter._model.observation import Group
 from infermeter._model.profile import Profile
 from infermeter._server.launch import simulated_server
 from infermeter._store.model_file import load_model, save_model
-from infermeter._studies.plan import plan
+from infermeter._studies.planning.plan import plan
 from tests.simulator.worlds import FLAT, measure, saved
 
 SERVER = Profile(max_seqs=4, step_ms=20, **FLAT)  # with ten tokens, 200 ms per request and 20 requests a second
@@ -19,7 +19,7 @@ DEMAND = {"input_tokens": 90, "output_tokens": 10, "slo": ["e2e.p95<300ms"]}
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("infermeter._studies.plan_fleet._USUAL_REQUESTS", 500)
+    monkeypatch.setattr("infermeter._studies.planning.fleet._USUAL_REQUESTS", 500)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from infermeter._model.capacity import Capacity
 from infermeter._model.errors import InputError
 from infermeter._model.result import Result, Spread
 from infermeter._store.folder import to_json
-from infermeter._studies.compare import compare
+from infermeter._studies.compare.job import compare
 from tests.sweeps.made import point, result
 
 GATE = ["ttft.p95>+10%"]

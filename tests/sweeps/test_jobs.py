@@ -10,7 +10,7 @@ from infermeter._cli.output import exit_status
 from infermeter._model.errors import InputError
 from infermeter._model.progress import Listener
 from infermeter._store.folder import load_result
-from infermeter._studies.capacity import capacity
+from infermeter._studies.capacity.job import capacity
 from infermeter._studies.run import run
 from tests.mock import CLOSE, Mock, obliging, tokens, whole
 

@@ -13,7 +13,7 @@ from infermeter._model.note import Note
 from infermeter._model.profile import Profile
 from infermeter._model.result import RuleVerdict, SloVerdict
 from infermeter._simulator.simulate import simulate
-from infermeter._studies.sweep import rounds
+from infermeter._studies.measuring.sweep import rounds
 from tests.sweeps.made import point, spec
 
 

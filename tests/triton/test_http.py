@@ -11,7 +11,7 @@ from infermeter._model.tensors import Inference
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.kserve import KSERVE
 from infermeter._server.launch import simulated_server
-from infermeter._studies.kserve import server_figures
+from infermeter._studies.preflight.kserve import server_figures
 from tests.mock import whole
 from tests.triton.mocks import http_mock, split
 

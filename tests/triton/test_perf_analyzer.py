@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from infermeter._studies.perf_analyzer_flags import translate
+from infermeter._studies.perf_analyzer.flags import translate
 from tests.mock import whole
 from tests.triton.mocks import OUTPUT, http_mock, split
 

@@ -18,7 +18,7 @@ def main(
     output: OutputGroup = None,
 ) -> int:
     """Find the highest load that meets every --slo. The extent flags apply to each level tried."""
-    from infermeter._studies.capacity import capacity
+    from infermeter._studies.capacity.job import capacity
 
     flags = groups.merged(search, judging, extent, workload, tensors, target, telemetry, budget, client, output)
     with listening() as listener:

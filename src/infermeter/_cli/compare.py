@@ -26,7 +26,7 @@ def main(
     """
     from infermeter._report.comparison import comparison_markdown, show_comparison
     from infermeter._store.folder import load_result, to_json
-    from infermeter._studies.compare import compare
+    from infermeter._studies.compare.job import compare
 
     if markdown and json:
         raise InputError("--markdown and --json both print on stdout. Give one.")

@@ -13,7 +13,7 @@ def main(*results: Path, out: Path = Path("model.json"), where: list[str] | None
     """
     from infermeter._report.fitted import show_model, show_model_warnings
     from infermeter._store.folder import to_json
-    from infermeter._studies.fit import fit
+    from infermeter._studies.planning.fit import fit
 
     model = fit(results, out, where or ())
     if json:

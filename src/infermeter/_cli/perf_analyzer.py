@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from infermeter._cli.groups import group, merged
 from infermeter._cli.output import exit_status, listening
-from infermeter._studies import perf_analyzer_flags as theirs
+from infermeter._studies.perf_analyzer import flags as theirs
 
 
 def main(
@@ -20,8 +20,8 @@ def main(
     """Take the flags of perf_analyzer, and give its output."""
     from infermeter._report.html import write_html
     from infermeter._report.terminal import show, show_warnings
-    from infermeter._studies.perf_analyzer import perf_analyzer
-    from infermeter._studies.perf_analyzer_output import summary, write_csv
+    from infermeter._studies.perf_analyzer.job import perf_analyzer
+    from infermeter._studies.perf_analyzer.output import summary, write_csv
 
     theirs.refuse_others(others)
     flags = merged(server, load, measuring, data, report)

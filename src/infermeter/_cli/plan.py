@@ -21,7 +21,7 @@ def main(
         model: What fit wrote.
         seed: Of the simulated arrivals and lengths.
     """
-    from infermeter._studies.plan import plan
+    from infermeter._studies.planning.plan import plan
 
     flags = groups.merged(demand, workload, judging, fleet, {"seed": seed}, output)
     result, folder = plan(model, flags)

@@ -21,7 +21,7 @@ def main(
         model: What fit wrote.
         seed: Of the simulated arrivals and lengths.
     """
-    from infermeter._studies.predict import predict
+    from infermeter._studies.planning.predict import predict
 
     flags = groups.merged(load, extent, workload, judging, {"seed": seed}, output)
     return present(*predict(model, flags), json=flags.get("json", False))

@@ -35,7 +35,7 @@ def main(
     loaded, labels = [load_result(path) for path in results], _labels(results)
     if html:
         from infermeter._report.html import write_html
-        from infermeter._studies.compare import compare
+        from infermeter._studies.compare.job import compare
 
         (base, base_name), *others = zip(loaded, labels, strict=True)
         comparisons = [

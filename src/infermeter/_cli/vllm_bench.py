@@ -8,7 +8,7 @@ from infermeter._cli.groups import group, merged
 from infermeter._cli.output import exit_status, listening
 from infermeter._model.escaping import printable
 from infermeter._model.progress import Listener
-from infermeter._studies import vllm_bench_flags as vllm
+from infermeter._studies.vllm_bench import flags as vllm
 
 _MANY = Parameter(consume_multiple=True, allow_repeating=True)  # as argparse reads them
 
@@ -24,7 +24,7 @@ def main(
     """Take the flags of vllm bench serve, and give its output."""
     from infermeter._report.html import write_html
     from infermeter._report.terminal import show_warnings
-    from infermeter._studies.vllm_bench import save, vllm_bench
+    from infermeter._studies.vllm_bench.job import save, vllm_bench
 
     vllm.refuse_others(others)
     flags = merged(server, load, data, request, report)

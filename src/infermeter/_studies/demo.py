@@ -13,10 +13,10 @@ from infermeter._model.target import parse_target
 from infermeter._model.telemetry import TelemetrySpec
 from infermeter._model.workload import WorkloadSpec
 from infermeter._server.launch import simulated_server
-from infermeter._studies.bench import Bench
-from infermeter._studies.capacity import seek
-from infermeter._studies.session import Saved, Session
-from infermeter._studies.sweep import Course
+from infermeter._studies.capacity.job import seek
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.session import Saved, Session
+from infermeter._studies.measuring.sweep import Course
 
 _LEVELS = (2, 4, 8, 16, 32)
 _LONGEST_S = 18

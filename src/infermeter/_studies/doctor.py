@@ -23,8 +23,8 @@ from infermeter._model.telemetry import TelemetrySpec
 from infermeter._model.units import parse_count, parse_number, parse_seconds
 from infermeter._model.workload import parse_workloads
 from infermeter._server import metronome
-from infermeter._studies.bench import Bench
-from infermeter._studies.session import Session
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.session import Session
 
 _RUNGS = (2_000, 10_000, 20_000, 40_000, 60_000, 80_000, 120_000, 160_000, 240_000)
 _TOKENS, _SENDING_S, _SHORT_RATE = 100, 3.0, 500

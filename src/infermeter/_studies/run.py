@@ -16,12 +16,12 @@ from infermeter._model.target import Target, parse_target
 from infermeter._model.telemetry import parse_telemetry
 from infermeter._model.units import parse_count
 from infermeter._model.workload import parse_workloads
-from infermeter._studies.bench import Bench
-from infermeter._studies.budget import check_warmup
 from infermeter._studies.dry_run import dry_run
 from infermeter._studies.like import apply_like
-from infermeter._studies.session import Saved, Session
-from infermeter._studies.sweep import Course
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.budget import check_warmup
+from infermeter._studies.measuring.session import Saved, Session
+from infermeter._studies.measuring.sweep import Course
 
 
 def parse_specs(flags: RunFlags, seed: int, api: str | None = None) -> list[Spec]:

@@ -26,11 +26,11 @@ from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
 from infermeter._model.units import parse_count
 from infermeter._store.folder import read_outline
-from infermeter._studies.bench import Bench
-from infermeter._studies.preparation import Preparation
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.session import Saved, Session
+from infermeter._studies.measuring.sweep import rounds
+from infermeter._studies.preflight.preparation import Preparation
 from infermeter._studies.run import parse_specs
-from infermeter._studies.session import Saved, Session
-from infermeter._studies.sweep import rounds
 from infermeter._studies.tune.engines import launch
 from infermeter._studies.tune.search import Scores, load_optuna, search
 from infermeter._studies.tune.server import Server, TrialError, free_port, launched

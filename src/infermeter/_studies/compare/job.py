@@ -17,7 +17,7 @@ from infermeter._model.figures import FIGURES
 from infermeter._model.note import Note
 from infermeter._model.result import Point, Result
 from infermeter._model.slo import ERRORS
-from infermeter._studies.compare_gates import Bound, errors_rose, judge_shift, parse_bound
+from infermeter._studies.compare.gates import Bound, errors_rose, judge_shift, parse_bound
 
 _RATES = ("output_tps", "audio_throughput", "inputs_per_s", "request_rps")
 _LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "audio_ttfp_ms", "audio_rtf")

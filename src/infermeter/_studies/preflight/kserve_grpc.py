@@ -13,7 +13,7 @@ from infermeter._model.secrets import public_url, scrub
 from infermeter._model.target import Endpoint, Target
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.kserve_grpc import MESSAGES, SERVICE, GrpcReader, decode, encode
-from infermeter._studies.trial import LONGEST_S, Answer
+from infermeter._studies.preflight.trial import LONGEST_S, Answer
 
 _METHODS = {
     "server": ("ServerMetadata", "Server"),

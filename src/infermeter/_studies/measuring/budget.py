@@ -14,7 +14,7 @@ from infermeter._model.request import Request, Workload
 from infermeter._model.result import Point
 from infermeter._model.spec import Ending, Spec
 from infermeter._model.sweep import Budget
-from infermeter._studies.bench import Bench
+from infermeter._studies.measuring.bench import Bench
 
 _PRICED_ONE_BY_ONE = 5000  # later requests are drawn alike, so they are priced at the mean and a margin
 _MARGIN = 1.05

@@ -17,10 +17,10 @@ from infermeter._model.result import Point
 from infermeter._model.slo import ERRORS, Rule, Slo
 from infermeter._model.spec import Ending, Spec
 from infermeter._model.sweep import Budget
-from infermeter._studies.bench import Bench
-from infermeter._studies.budget import BudgetError, Wallet
-from infermeter._studies.capacity_trial import Hopeless, opposite
-from infermeter._studies.session import Saved
+from infermeter._studies.capacity.trial import Hopeless, opposite
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.budget import BudgetError, Wallet
+from infermeter._studies.measuring.session import Saved
 
 T = TypeVar("T")
 _IDLE_LIMIT_S = 30.0

@@ -16,7 +16,7 @@ from infermeter._model.secrets import scrub
 from infermeter._model.spec import Ending, Measurement
 from infermeter._model.target import Target
 from infermeter._store.folder import ResultFolder
-from infermeter._studies.audio import settle
+from infermeter._studies.measuring.audio import settle
 
 # Sees each record, warm-up included, and may end the measurement early.
 Watch = Callable[[Record], Ending | None]

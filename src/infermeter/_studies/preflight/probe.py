@@ -16,7 +16,7 @@ from infermeter._model.request import Request
 from infermeter._model.secrets import public_url
 from infermeter._model.target import ROUTES, Dialect, Endpoint, Target
 from infermeter._protocols import messages, speech, transcription
-from infermeter._studies.trial import Answer, Caller
+from infermeter._studies.preflight.trial import Answer, Caller
 
 _LENGTH_FIELDS = {
     "chat": ("max_tokens", "max_completion_tokens"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from infermeter._studies.vllm_bench_figures import METRICS
+from infermeter._studies.vllm_bench.figures import METRICS
 
 _LABELS = {
     "completed": "Successful requests:",

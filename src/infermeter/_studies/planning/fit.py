@@ -17,8 +17,8 @@ from infermeter._simulator.fitting import Fitter, Solution, shown_limit
 from infermeter._simulator.replica import Log
 from infermeter._simulator.trust import LEAST_DECODE_DOUBT, LEAST_PREFILL_DOUBT, distance, doubt
 from infermeter._store.model_file import check_model_path, save_model
-from infermeter._studies.fit_data import read_data
 from infermeter._studies.outline import new_result
+from infermeter._studies.planning.fit_data import read_data
 
 _MOST_LEFT_OUT = 12
 _ENOUGH_LEVELS = 3

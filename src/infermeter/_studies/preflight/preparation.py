@@ -12,9 +12,9 @@ from infermeter._model.request import Request, Workload
 from infermeter._model.spec import Spec
 from infermeter._model.target import Target
 from infermeter._model.workload import WorkloadSpec
-from infermeter._studies import kserve
-from infermeter._studies.probe import Probe
-from infermeter._studies.session import Session
+from infermeter._studies.measuring.session import Session
+from infermeter._studies.preflight import kserve
+from infermeter._studies.preflight.probe import Probe
 from infermeter._workloads.source import Calibration, Source, open_source
 from infermeter._workloads.tensors import TensorSource
 

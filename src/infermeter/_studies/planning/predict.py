@@ -17,11 +17,11 @@ from infermeter._model.units import parse_count
 from infermeter._simulator.forecast import forecast
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
-from infermeter._studies.capacity_trial import queue_growth
-from infermeter._studies.fit import measure_command
+from infermeter._studies.capacity.trial import queue_growth
+from infermeter._studies.measuring.session import Saved
 from infermeter._studies.outline import new_result
+from infermeter._studies.planning.fit import measure_command
 from infermeter._studies.run import parse_specs
-from infermeter._studies.session import Saved
 from infermeter._workloads.source import Source, open_source
 
 _NEAR = 1.25  # a factor within which a value counts as one that was fitted

@@ -19,8 +19,8 @@ from infermeter._model.spec import Spec
 from infermeter._simulator.forecast import profile_for, workload_for
 from infermeter._simulator.play import Fleet
 from infermeter._simulator.simulate import DAY_S, simulate
-from infermeter._studies.capacity_search import find_capacity
-from infermeter._studies.capacity_trial import judge
+from infermeter._studies.capacity.search import find_capacity
+from infermeter._studies.capacity.trial import judge
 from infermeter._workloads.source import Source
 
 MAX_REPLICAS = 100_000

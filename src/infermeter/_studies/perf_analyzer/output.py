@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from infermeter._model.errors import MeasurementError
 from infermeter._model.result import Point, Result
-from infermeter._studies.perf_analyzer_flags import Plan
+from infermeter._studies.perf_analyzer.flags import Plan
 
 _STAGES = {
     "Queue": "mean_queue_ms",

@@ -15,9 +15,9 @@ from infermeter._model.progress import Listener
 from infermeter._model.target import Endpoint, Target
 from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
 from infermeter._model.workload import WorkloadSpec
-from infermeter._studies.kserve_ask import Asker, asking, model_route, read_as
-from infermeter._studies.probe import fault, wait_ready
-from infermeter._studies.trial import Answer
+from infermeter._studies.preflight.kserve_ask import Asker, asking, model_route, read_as
+from infermeter._studies.preflight.probe import fault, wait_ready
+from infermeter._studies.preflight.trial import Answer
 from infermeter._workloads.tensors import TensorSource
 
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer$")

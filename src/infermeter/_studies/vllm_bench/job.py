@@ -11,11 +11,11 @@ from infermeter._model.flags import RunFlags
 from infermeter._model.progress import Listener
 from infermeter._model.units import parse_number
 from infermeter._store.folder import read_records
+from infermeter._studies.measuring.session import Saved
 from infermeter._studies.run import run
-from infermeter._studies.session import Saved
-from infermeter._studies.vllm_bench_figures import DETAILED, GOODPUT, METRICS, Asked, continuity, figures
-from infermeter._studies.vllm_bench_flags import DEFAULT_PROMPTS, VllmFlags, finite, translate
-from infermeter._studies.vllm_bench_text import block
+from infermeter._studies.vllm_bench.figures import DETAILED, GOODPUT, METRICS, Asked, continuity, figures
+from infermeter._studies.vllm_bench.flags import DEFAULT_PROMPTS, VllmFlags, finite, translate
+from infermeter._studies.vllm_bench.text import block
 
 _OMNI_BACKENDS = ("openai-chat-omni", "openai-audio-speech")
 

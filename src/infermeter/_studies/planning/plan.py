@@ -20,13 +20,13 @@ from infermeter._simulator.forecast import with_intervals
 from infermeter._simulator.trust import slow_and_fast, within_seen_batch
 from infermeter._store.folder import ResultFolder
 from infermeter._store.model_file import load_model
-from infermeter._studies.capacity_trial import is_floor, judge
-from infermeter._studies.fit import measure_command
+from infermeter._studies.capacity.trial import is_floor, judge
+from infermeter._studies.measuring.session import Saved
 from infermeter._studies.outline import new_result
-from infermeter._studies.plan_fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
-from infermeter._studies.predict import judged, prediction
+from infermeter._studies.planning.fit import measure_command
+from infermeter._studies.planning.fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
+from infermeter._studies.planning.predict import judged, prediction
 from infermeter._studies.run import parse_specs
-from infermeter._studies.session import Saved
 from infermeter._workloads.source import open_source
 
 _CONFIRM_S, _CONFIRM_REQUESTS, _CONFIRM_LIFETIMES = 60, 200, 10

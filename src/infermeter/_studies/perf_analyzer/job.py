@@ -15,11 +15,11 @@ from infermeter._model.result import Point
 from infermeter._model.spec import Spec
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
-from infermeter._studies.bench import Bench
-from infermeter._studies.perf_analyzer_flags import Plan
-from infermeter._studies.perf_analyzer_output import Level
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.session import Saved, Session
+from infermeter._studies.perf_analyzer.flags import Plan
+from infermeter._studies.perf_analyzer.output import Level
 from infermeter._studies.run import parse_specs
-from infermeter._studies.session import Saved, Session
 
 _PERCENTILES = (50, 90, 95, 99)
 

@@ -23,10 +23,10 @@ from infermeter._model.target import Target
 from infermeter._model.telemetry import TelemetrySpec
 from infermeter._model.workload import WorkloadSpec
 from infermeter._store.folder import read_records
-from infermeter._studies import kserve
-from infermeter._studies.preparation import Preparation
-from infermeter._studies.recorder import Recorder, Watch
-from infermeter._studies.session import Session
+from infermeter._studies.measuring.recorder import Recorder, Watch
+from infermeter._studies.measuring.session import Session
+from infermeter._studies.preflight import kserve
+from infermeter._studies.preflight.preparation import Preparation
 from infermeter._telemetry.monitor import Monitor
 
 

@@ -26,13 +26,13 @@ from infermeter._model.sweep import parse_budget
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
 from infermeter._model.workload import WorkloadFlags, parse_workloads
-from infermeter._studies.bench import Bench
-from infermeter._studies.budget import check_warmup
-from infermeter._studies.capacity_search import answer, next_level
-from infermeter._studies.capacity_trial import describe, is_floor, judge
+from infermeter._studies.capacity.search import answer, next_level
+from infermeter._studies.capacity.trial import describe, is_floor, judge
 from infermeter._studies.like import apply_like
-from infermeter._studies.session import Saved, Session
-from infermeter._studies.sweep import Course, require_alive
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.budget import check_warmup
+from infermeter._studies.measuring.session import Saved, Session
+from infermeter._studies.measuring.sweep import Course, require_alive
 
 _FEWEST_WAVES = 3  # a shorter measurement ends before the load has built up
 _USUAL_WAVES = 8

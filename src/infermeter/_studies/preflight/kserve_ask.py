@@ -10,7 +10,7 @@ import msgspec
 from infermeter._model.errors import MeasurementError, import_extra
 from infermeter._model.request import Request
 from infermeter._model.target import Endpoint, Target
-from infermeter._studies.trial import Answer, Caller
+from infermeter._studies.preflight.trial import Answer, Caller
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def asking(target: Target, endpoint: Endpoint) -> contextlib.closing[Asker]:
     if target.api == "kserve":
         return contextlib.closing(_HttpAsker(target, endpoint))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its C core writes to the terminal; workers inherit this
-    module = import_extra("infermeter._studies.kserve_grpc", "grpc", "--api kserve-grpc")
+    module = import_extra("infermeter._studies.preflight.kserve_grpc", "grpc", "--api kserve-grpc")
     module.check_grpc_flags(target)
     return contextlib.closing(module.GrpcAsker(target, endpoint))
 

@@ -1,0 +1,1 @@
+"""What every job that sends load stands on: its session, its measurements and its budget."""

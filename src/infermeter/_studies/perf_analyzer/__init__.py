@@ -1,0 +1,1 @@
+"""A translation of perf_analyzer's command line and output."""

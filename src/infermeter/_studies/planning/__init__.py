@@ -1,0 +1,1 @@
+"""Answers without a server: fitting, predicting and planning."""

@@ -1,0 +1,1 @@
+"""Single requests to the server outside the load."""

@@ -1,0 +1,1 @@
+"""A translation of the command line and output of `vllm bench serve`."""
