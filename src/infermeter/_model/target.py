@@ -28,11 +28,12 @@ ROUTES = {
     "kserve": "/v2/models",
     "kserve-grpc": "/v2/models",
 }
+TENSOR_APIS = ("kserve", "kserve-grpc")
 _KEY_VARIABLES = {"messages": "ANTHROPIC_API_KEY", "kserve": "", "kserve-grpc": ""}
 _API_FLAGS = {
     "audio_format": ("speech", "chat"),
     "save_audio": ("speech", "chat"),
-    "model_version": ("kserve", "kserve-grpc"),
+    "model_version": TENSOR_APIS,
     "grpc_stream": ("kserve-grpc",),
 }
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -139,6 +140,10 @@ class Target(Struct, frozen=True, kw_only=True):
     model_version: str | None = None
     grpc_stream: bool = False
     dialect: Dialect = Dialect()
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.api in TENSOR_APIS
 
     def public(self) -> dict[str, Any]:
         first = self.endpoints[0]
@@ -291,9 +296,9 @@ def _parse_endpoint(url: str, api: str, proxy: str | None) -> Endpoint:
     if routed := _route_at_end(path):
         prefix = path.removesuffix(routed[1]).removesuffix("/v1")
     else:
-        prefix = re.sub(r"/v2$" if api.startswith("kserve") else r"/v1$", "", path)
+        prefix = re.sub(r"/v2$" if api in TENSOR_APIS else r"/v1$", "", path)
         # Gateways version their base in many ways (/v1beta/openai, /api/v3); such a base stands for /v1.
-        versioned = re.search(r"/v\d\w*(/openai)?$", prefix) and not api.startswith("kserve")
+        versioned = re.search(r"/v\d\w*(/openai)?$", prefix) and api not in TENSOR_APIS
         path = prefix + (ROUTES[api].removeprefix("/v1") if versioned else ROUTES[api])
     return Endpoint(
         scheme=parts.scheme,

@@ -26,7 +26,7 @@ class Preparation:
 
     def __init__(self, target: Target, workloads: Iterable[WorkloadSpec]) -> None:
         self.target = target
-        self.tensors = target.api.startswith("kserve")
+        self.tensors = target.is_tensor
         self._specs = {_key(spec): spec for spec in workloads}
         self._texts: dict[bytes, Source] = {}
         self._tensors: dict[bytes, TensorSource] = {}
