@@ -1,6 +1,5 @@
 """When bytes arrived: by the kernel's receive stamps where there are any, else by when they were read."""
 
-import contextlib
 import os
 import socket
 import struct
@@ -8,19 +7,24 @@ import sys
 from time import perf_counter_ns, time_ns
 
 READ_SIZE = 1 << 16
-LANE_READ_SIZE = 472  # still a small object to Python's allocator, which saves a tenth of a read's cost
 LATE_NS = 1_000_000  # a read is doubted once the socket went unwatched for this long
 _SO_TIMESTAMPNS = 35
-TIMESPEC = struct.Struct("@ll").unpack
+_TIMESPEC = struct.Struct("@ll").unpack
 _DATA_SEGMENTS_IN = struct.Struct("=152xI")  # in Linux's tcp_info
 _STEP_NS = 200_000
 _PLAUSIBLE_NS = 20_000_000
-Ancillary = list[tuple[int, int, bytes]]
+Stamped = tuple[bytes, int]  # a read, and the kernel's wall-clock nanoseconds for it or 0
 
 
 def portable() -> bool:
     """Whether to do without Linux's stamps and epoll. The variable lets that path be tried on Linux."""
     return sys.platform != "linux" or os.environ.get("INFERMETER_PORTABLE") == "1"
+
+
+def receive_stamped(sock: socket.socket) -> Stamped:
+    data, ancillary, _, _ = sock.recvmsg(READ_SIZE, 32)
+    seconds, nanoseconds = _TIMESPEC(ancillary[0][2]) if ancillary else (0, 0)
+    return data, seconds * 1_000_000_000 + nanoseconds
 
 
 class UserClock:
@@ -37,8 +41,8 @@ class UserClock:
     def polled(self, watched_ns: int, now_ns: int) -> None:
         self.watched_ns = watched_ns
 
-    def receive(self, sock: socket.socket, begun: tuple[bytes, Ancillary] | None = None) -> tuple[bytes, int]:
-        """`begun` is the start of this read, if the fast lane took it."""
+    def receive(self, sock: socket.socket, taken: Stamped | None = None) -> tuple[bytes, int]:
+        """`taken` is this read, if the fast lane has made it already."""
         return sock.recv(READ_SIZE), perf_counter_ns()
 
     def packets(self, sock: socket.socket) -> int | None:
@@ -69,18 +73,11 @@ class KernelClock(UserClock):
         if abs(time_ns() - perf_counter_ns() - self.offset_ns) > 10_000:
             self._follow_wall_clock()
 
-    def receive(self, sock: socket.socket, begun: tuple[bytes, Ancillary] | None = None) -> tuple[bytes, int]:
-        data, ancillary = begun or sock.recvmsg(READ_SIZE, 32)[:2]
-        if begun and len(data) == LANE_READ_SIZE:
-            with contextlib.suppress(OSError):
-                rest, later, _, _ = sock.recvmsg(READ_SIZE, 32)
-                data, ancillary = data + rest, later or ancillary
-        if not ancillary:
-            self.stamped = False
+    def receive(self, sock: socket.socket, taken: Stamped | None = None) -> tuple[bytes, int]:
+        data, wall = taken or receive_stamped(sock)
+        self.stamped = wall > 0
+        if not wall:
             return data, perf_counter_ns()
-        self.stamped = True
-        seconds, nanoseconds = TIMESPEC(ancillary[0][2])
-        wall = seconds * 1_000_000_000 + nanoseconds
         at = wall - self.offset_ns
         return data, at if self.low_ns < at < self.high_ns else self._around_a_step(wall)
 

@@ -5,10 +5,10 @@ import sys
 import time
 from time import perf_counter_ns
 
-from infermeter._driver.clock import LATE_NS, KernelClock, UserClock, portable
+from infermeter._driver.clock import LATE_NS, KernelClock, Stamped, UserClock, portable
 from infermeter._driver.connection import Connection
 from infermeter._driver.exchange import Exchange
-from infermeter._driver.lane import Begun, Lane, read_lanes
+from infermeter._driver.lane import Lane, read_lanes
 from infermeter._driver.messages import Job
 from infermeter._driver.poller import ARRIVALS, READ, WRITE, Epoll, Events, Selector
 from infermeter._driver.pools import Pool, Pools, connect_error, find_route
@@ -76,16 +76,16 @@ class HttpTransport:
         news = self._news or self._poll(timeout_s)
         turn, self._news = news[:_READS_PER_TURN], news[_READS_PER_TURN:]
         self._reads += len(turn)
-        if self._lanes and isinstance(self._clock, KernelClock):
-            others = read_lanes(turn, self._lanes, self._clock)
+        if self._lanes and isinstance(clock := self._clock, KernelClock):
+            others = read_lanes(turn, self._lanes, clock.offset_ns, clock.low_ns, clock.high_ns)
         else:
             others = [(fd, event, None) for fd, event in turn]
-        for fd, event, begun in others:
+        for fd, event, taken in others:
             if connection := self._pools.by_fd.get(fd):
-                if not begun:
+                if not taken:
                     self._close_lane(connection)
-                if begun or self._has_bytes(connection, event):
-                    self._read(connection, begun)
+                if taken or self._has_bytes(connection, event):
+                    self._read(connection, taken)
         return bool(self._news)
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
@@ -186,13 +186,13 @@ class HttpTransport:
         if connection.unsent:
             self._poller.modify(connection.fd, READ | WRITE)
 
-    def _read(self, connection: Connection, begun: Begun | None) -> None:
+    def _read(self, connection: Connection, taken: Stamped | None) -> None:
         exchange, clock = connection.exchange, self._clock
         assert exchange
         try:
-            raw, at_ns = clock.receive(connection.sock, begun)
+            raw, at_ns = clock.receive(connection.sock, taken)
             connection.reads += 1
-            if begun and self._took_several(connection, exchange, raw, at_ns):
+            if taken and self._took_several(connection, exchange, raw, at_ns):
                 return None
             data = connection.decrypt(raw)
             if not data:
