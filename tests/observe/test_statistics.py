@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from infermeter._model.errors import InputError
 from infermeter._model.observe import Window, parse_window
-from infermeter._telemetry.aliases import anonymize
-from infermeter._telemetry.buckets import merge, quantile
 from infermeter._telemetry.catalogue import Matcher
-from infermeter._telemetry.gaps import find_gaps, scrape_interval
-from infermeter._telemetry.promql import any_of, parse_matchers, selector
+from infermeter._telemetry.production.aliases import anonymize
+from infermeter._telemetry.production.buckets import merge, quantile
+from infermeter._telemetry.production.fleet import Fleet
+from infermeter._telemetry.production.gaps import find_gaps, scrape_interval
+from infermeter._telemetry.production.prometheus.promql import any_of, parse_matchers, selector
 from infermeter._telemetry.readings import Readings
-from infermeter._telemetry.survey import Survey
 
 NOW = datetime(2026, 11, 1, tzinfo=UTC).timestamp()
 HOUR = Window(0, 3600, 60)
@@ -112,7 +112,7 @@ def replica(name, pool="a", requests=1000, ttft_ms=200, output=300, **more):
 
 
 def notes(*replicas):
-    survey = Survey("prometheus", HOUR, list(replicas))
+    survey = Fleet("prometheus", HOUR, list(replicas))
     sections = survey.sections(*survey.groups())
     return {note.code: note.message for note in sections["findings"] + sections["warnings"]}
 
@@ -143,7 +143,7 @@ def test_what_stands_out(odd, code, words):
 
 
 def test_aliases_can_be_pinned_and_facts_lose_their_addresses():
-    survey = Survey("prometheus", HOUR, [replica("node-a:8000", "h20"), replica("node-b:8000", "h20")])
+    survey = Fleet("prometheus", HOUR, [replica("node-a:8000", "h20"), replica("node-b:8000", "h20")])
     kept = {"image": "v0.31.0", "dtype": "fp8 (explicit)", "built": "2026-10-14T10:30:00", "model": "Llama-3.1-8B"}
     addresses = ["10.0.0.7", "fd00::7", "db.corp.example:5432", "me@corp.example", "cache:6379", "node-a", "team-x"]
     survey.declared = {"h20": kept, "near": addresses}

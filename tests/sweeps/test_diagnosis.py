@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 
 from infermeter._metrics.diagnosis import diagnose, mark_knees
-from infermeter._metrics.diagnosis_traffic import foreign_traffic
+from infermeter._metrics.foreign_traffic import foreign_traffic
 from infermeter._metrics.tally import Tally
 from infermeter._model.load import Extent, Load
 from infermeter._model.note import Note

@@ -10,11 +10,11 @@ import trustme
 from infermeter._model.errors import InputError
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import SERVER_FIGURES, combine_server, parse_telemetry
-from infermeter._telemetry import monitor as monitor_module
-from infermeter._telemetry.monitor import Monitor, scrape_pause
-from infermeter._telemetry.server_figures import engine_figures, gpu_figures, thinned
+from infermeter._telemetry.under_load import monitor as monitor_module
+from infermeter._telemetry.under_load.figures import engine_figures, gpu_figures, thinned
+from infermeter._telemetry.under_load.monitor import Monitor, scrape_pause
 from tests.mock import CLOSE, Mock, wait_until, whole
-from tests.telemetry.test_page import track_of
+from tests.telemetry.test_page import log_of
 
 
 def text(page):
@@ -99,7 +99,7 @@ def test_a_failing_page_only_warns(answer, code, monkeypatch):
 
 
 def test_counts_are_unknown_without_the_last_scrape():
-    figures, _ = engine_figures([track_of(*(f"tgi_queue_size 3\ntgi_request_success {n}" for n in (1, 5)), None)])
+    figures, _ = engine_figures([log_of(*(f"tgi_queue_size 3\ntgi_request_success {n}" for n in (1, 5)), None)])
     assert (figures["peak_waiting"], figures["requests"]) == (3, None)
 
 
@@ -168,14 +168,14 @@ def test_waiting_for_idle(pages, timeout_s, idle):
 @pytest.mark.parametrize(("seconds", "joules_per_token"), [(100, 40), (40, None)])
 def test_energy_from_an_exporter_that_samples_every_30_s(seconds, joules_per_token):
     page = 'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{{UUID="a"}} {}\nDCGM_FI_DEV_POWER_USAGE{{UUID="a"}} 90'.format
-    track = track_of(*(page(7e9 + at // 30 * 30 * 400_000) for at in range(seconds + 1)))
-    assert gpu_figures([track], seconds, 1000)[0]["joules_per_token"] == joules_per_token
+    log = log_of(*(page(7e9 + at // 30 * 30 * 400_000) for at in range(seconds + 1)))
+    assert gpu_figures([log], seconds, 1000)[0]["joules_per_token"] == joules_per_token
 
 
 def test_power_readings_stand_in_for_an_energy_counter_that_never_moves():
     page = 'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{{UUID="a"}} 0\nDCGM_FI_DEV_POWER_USAGE{{UUID="a"}} {}'.format
-    track = track_of(*(page(290 + at % 2 * 20) for at in range(11)))
-    assert gpu_figures([track], 10, 1000)[0]["joules_per_token"] == pytest.approx(3)
+    log = log_of(*(page(290 + at % 2 * 20) for at in range(11)))
+    assert gpu_figures([log], 10, 1000)[0]["joules_per_token"] == pytest.approx(3)
 
 
 def fake_nvml(**changes):
@@ -247,5 +247,5 @@ def test_bad_flags(flags, words):
 @pytest.mark.parametrize(("tokens", "peak"), [(9, None), (0, 0)])
 def test_work_that_fell_between_scrapes_leaves_the_gauges_unknown(tokens, peak):
     pages = [f"vllm:num_requests_running 0\nvllm:generation_tokens_total {count}\n" for count in (0, tokens)]
-    figures, _ = engine_figures([track_of(*pages)])
+    figures, _ = engine_figures([log_of(*pages)])
     assert (figures["peak_running"], figures["output_tokens"]) == (peak, tokens)

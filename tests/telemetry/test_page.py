@@ -3,20 +3,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infermeter._telemetry.catalogue import engine_of
-from infermeter._telemetry.page import parse_page
-from infermeter._telemetry.track import Track
+from infermeter._telemetry.scraping.page import parse_page
+from infermeter._telemetry.scraping.page_log import PageLog
 
 
 def read(text, models=()):
     return {signal: sum(values.values()) for signal, values in parse_page(text, models).values.items()}
 
 
-def track_of(*pages):
+def log_of(*pages):
     """None stands for a scrape that failed."""
-    track = Track()
+    log = PageLog()
     for at, page in enumerate(pages):
-        track.fail(at, "refused") if page is None else track.add(at, parse_page(page))
-    return track
+        log.fail(at, "refused") if page is None else log.add(at, parse_page(page))
+    return log
 
 
 @pytest.mark.parametrize(
@@ -85,13 +85,13 @@ def test_increases_survive_restarts(lives):
         for number, life in enumerate(lives, 1)
         for upto in range(number > 1, len(life) + 1)
     ]
-    readings = track_of(*pages).readings()
+    readings = log_of(*pages).readings()
     assert (readings.total("requests"), readings.resets) == (sum(map(sum, lives)), len(lives) - 1)
 
 
 def test_one_label_set_resets_and_another_appears():
     page = 'vllm:num_preemptions_total{{engine="0"}} {}\nvllm:num_preemptions_total{{engine="{}"}} {}'.format
-    assert track_of(page(50, 1, 70), page(2, 1, 75), page(3, 2, 4)).readings().total("preemptions") == 3 + 5 + 4
+    assert log_of(page(50, 1, 70), page(2, 1, 75), page(3, 2, 4)).readings().total("preemptions") == 3 + 5 + 4
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_one_label_set_resets_and_another_appears():
     [([900, 5, 901, 6], True), ([900, 5, 6, 7], False), ([900, None, 5, 80, None, 3], False)],
 )
 def test_a_balancer_is_told_from_restarts(counts, changing):
-    assert track_of(*(count and f"tgi_request_success {count}" for count in counts)).changing == changing
+    assert log_of(*(count and f"tgi_request_success {count}" for count in counts)).changing == changing
 
 
 def test_a_process_that_started_earlier_is_another_one():
-    assert track_of("process_start_time_seconds 500", "process_start_time_seconds 100").changing
+    assert log_of("process_start_time_seconds 500", "process_start_time_seconds 100").changing

@@ -18,10 +18,10 @@ from infermeter._model.observe import Window, parse_zone
 from infermeter._model.result import Result
 from infermeter._model.secrets import public_json
 from infermeter._telemetry.catalogue import MIB_IN_GIB, Source
-from infermeter._telemetry.gaps import FEWEST_MISSED
-from infermeter._telemetry.groups import QUANTILES, by_pool
+from infermeter._telemetry.production.figures import QUANTILES, by_pool
+from infermeter._telemetry.production.fleet import ONLY_POOL, Fleet
+from infermeter._telemetry.production.gaps import FEWEST_MISSED
 from infermeter._telemetry.readings import Level, Readings, in_natural_order
-from infermeter._telemetry.survey import ONLY_POOL, Survey
 
 # The file's key -> our signal, and the scale or the label that it is read with.
 _COUNTS = {
@@ -140,7 +140,7 @@ def read(document: object) -> Result:
     return Result(kind="observed", job="import", **survey.sections(replicas, pools))
 
 
-def _survey(study: _Study) -> Survey:
+def _survey(study: _Study) -> Fleet:
     span = study.window
     start, end = (moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in (span.start_utc, span.end_utc))
     if end <= start:
@@ -166,7 +166,7 @@ def _survey(study: _Study) -> Survey:
         if readings.samples is not None and most:
             missed = most - readings.samples
             readings.missing_s = missed / most * (end - start) if missed >= FEWEST_MISSED else 0.0
-    survey = Survey(
+    survey = Fleet(
         "import",
         Window(start, end, study.sample_scope.range_step_s, parse_zone(span.timezone)),
         sorted(replicas.values(), key=in_natural_order),

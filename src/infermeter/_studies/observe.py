@@ -21,17 +21,17 @@ from infermeter._model.telemetry import parse_pages
 from infermeter._model.units import parse_seconds
 from infermeter._store.folder import ResultFolder
 from infermeter._studies.outline import new_result
-from infermeter._telemetry.aliases import anonymize
-from infermeter._telemetry.fleet import Fleet, parse_selection
-from infermeter._telemetry.history import History
-from infermeter._telemetry.prometheus import Prometheus
-from infermeter._telemetry.scraping import scrape_fleet
-from infermeter._telemetry.survey import Survey
+from infermeter._telemetry.production.aliases import anonymize
+from infermeter._telemetry.production.fleet import Fleet
+from infermeter._telemetry.production.from_pages import scrape_fleet
+from infermeter._telemetry.production.prometheus.client import Prometheus
+from infermeter._telemetry.production.prometheus.discovery import Discovery, parse_selection
+from infermeter._telemetry.production.prometheus.queries import History
 
 MAX_SCRAPE_S = 7 * 86400
 _ONLY_PROMETHEUS = ("start", "end", "last", "step", "match", "replica_label", "pool_label", "gpu_label")
 _PUBLISHABLE = ("start", "end", "step", "timezone", "replica_label", "pool_label", "gpu_label", "duration", "anonymize")
-Look = Callable[[], tuple[Survey, set[str]]]  # gives the survey, and the label values that were seen
+Look = Callable[[], tuple[Fleet, set[str]]]  # gives the survey, and the label values that were seen
 
 
 def observe(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> tuple[Result, ResultFolder]:
@@ -75,9 +75,9 @@ def _query(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look
     window, selection = parse_window(flags, time.time()), parse_selection(flags)
     store = Prometheus(urls[0], parse_access(flags, scraping=False), window, discreet=flags.get("anonymize", False))
 
-    def look() -> tuple[Survey, set[str]]:
+    def look() -> tuple[Fleet, set[str]]:
         with store:
-            fleet = Fleet(store, selection, window)
+            fleet = Discovery(store, selection, window)
             listener.say(f"Replicas found: {len(fleet.replicas):,}. Querying them.")
             survey = History(store, fleet, window).survey()
         seen = {value for replica in fleet.replicas for values in replica.labels.values() for value in values}
@@ -98,7 +98,7 @@ def _scrape(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Loo
         raise InputError(f"--scrape needs a page, and a --duration from 100ms to {MAX_SCRAPE_S // 86400} days.")
     zone = parse_zone(flags["timezone"]) if "timezone" in flags else UTC
 
-    def look() -> tuple[Survey, set[str]]:
+    def look() -> tuple[Fleet, set[str]]:
         listener.say(f"Scraping for {duration_s:g} s. Ctrl-C ends it early and keeps what was read.")
         survey = scrape_fleet(pages, access, duration_s, zone, discreet=flags.get("anonymize", False))
         return survey, _hosts([page.url for page in pages])

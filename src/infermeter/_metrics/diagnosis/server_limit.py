@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from infermeter._metrics.diagnosis_words import brief
 from infermeter._model.note import Note
+from infermeter._model.phrases import brief
 from infermeter._model.result import Point
 
 _PROMPT_HEAVY = 30  # input tokens per output token

@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from infermeter._telemetry.catalogue import GAUGES, is_gpu
-from infermeter._telemetry.page import SeriesKey, Snapshot
 from infermeter._telemetry.readings import Level, Readings
+from infermeter._telemetry.scraping.page import SeriesKey, Snapshot
 
 # Counters whose course is kept, for the time series.
 _TIMED = ("output_tokens", "requests", "gpu_energy_j", "ttft_ms.bucket", "queue_ms.bucket")
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
         return {"sum": self.sum, "avg": self.sum / self.series, "max": self.max}[GAUGES[signal]]
 
 
-class Track:
+class PageLog:
     def __init__(self) -> None:
         self.times: list[float] = []  # of the snapshots
         self.failures: list[float] = []

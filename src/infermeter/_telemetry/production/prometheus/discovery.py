@@ -8,11 +8,11 @@ from infermeter._model.errors import InputError, MeasurementError, unknown
 from infermeter._model.note import Note
 from infermeter._model.observe import FleetFlags, Window, parse_label
 from infermeter._telemetry.catalogue import ENGINE_PREFIXES, GPU_IDENTITY, MODEL_LABELS, SOURCES, Matcher, is_gpu
-from infermeter._telemetry.page import Labels, model_of
-from infermeter._telemetry.prometheus import Ask, Prometheus, Row
-from infermeter._telemetry.promql import any_of, by, duration, parse_matchers, selector
+from infermeter._telemetry.production.fleet import ONLY_POOL
+from infermeter._telemetry.production.prometheus.client import Ask, Prometheus, Row
+from infermeter._telemetry.production.prometheus.promql import any_of, by, duration, parse_matchers, selector
 from infermeter._telemetry.readings import Readings, in_natural_order
-from infermeter._telemetry.survey import ONLY_POOL
+from infermeter._telemetry.scraping.page import Labels, model_of
 
 CONTAINER_MEMORY = "container_memory_gib"
 NO_POOL = "unlabelled"
@@ -74,7 +74,7 @@ class Join:
         return found[0] if len(found) == 1 else None
 
 
-class Fleet:
+class Discovery:
     def __init__(self, store: Prometheus, selection: Selection, window: Window) -> None:
         self.selection, self._store, self._span = selection, store, duration(window.duration_s)
         self.labels = tuple(filter(None, (selection.replica_label, selection.pool_label)))

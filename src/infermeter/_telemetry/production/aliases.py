@@ -9,9 +9,9 @@ from msgspec import structs
 
 from infermeter._model.errors import InputError
 from infermeter._telemetry.catalogue import SOURCES
-from infermeter._telemetry.groups import by_pool
-from infermeter._telemetry.promql import quoted
-from infermeter._telemetry.survey import Survey
+from infermeter._telemetry.production.figures import by_pool
+from infermeter._telemetry.production.fleet import Fleet
+from infermeter._telemetry.production.prometheus.promql import quoted
 
 _OWN_MATCHERS = {matcher for _, source in SOURCES for matcher in source.where}
 _STRING_MATCHER = re.compile(r'(\w+)(=~|!~|!=|=)("(?:[^"\\]|\\.)*")')
@@ -25,7 +25,7 @@ _ADDRESS = re.compile(
 )
 
 
-def anonymize(survey: Survey, label_values: Iterable[str], pinned: Mapping[str, str]) -> None:
+def anonymize(survey: Fleet, label_values: Iterable[str], pinned: Mapping[str, str]) -> None:
     """Pools and replicas are numbered in the order of their names, unless `pinned` gives an alias.
 
     A hash of a name would stay the same as the fleet changes, but an address can be found again from its hash.

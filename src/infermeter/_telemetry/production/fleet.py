@@ -6,10 +6,10 @@ from typing import Any
 from infermeter._model.note import Note
 from infermeter._model.observation import Group, Observation, Query
 from infermeter._model.observe import Window
-from infermeter._telemetry import findings
-from infermeter._telemetry.groups import Courses, by_pool, pool_group, replica_group
+from infermeter._telemetry.production import findings
+from infermeter._telemetry.production.figures import SeriesByName, by_pool, pool_group, replica_group
 from infermeter._telemetry.readings import Readings
-from infermeter._telemetry.server_figures import source_names
+from infermeter._telemetry.under_load.figures import source_names
 
 ONLY_POOL = "all"
 _NOTES = [
@@ -29,12 +29,12 @@ _NOTES_BY_SOURCE = {
 
 
 @dataclass
-class Survey:
+class Fleet:
     source: str
     window: Window
     replicas: list[Readings]
     rate_window_s: float | None = None
-    pool_quantiles: dict[str, Courses] = field(default_factory=dict)  # by pool
+    pool_quantiles: dict[str, SeriesByName] = field(default_factory=dict)  # by pool
     queries: list[Query] = field(default_factory=list)
     warnings: list[Note] = field(default_factory=list)
     declared: dict[str, Any] = field(default_factory=dict)

@@ -8,14 +8,21 @@ from typing import NamedTuple
 from infermeter._model.errors import MeasurementError
 from infermeter._model.observe import Window
 from infermeter._telemetry.catalogue import GAUGES, GPU_IDENTITY, Matcher, Source, is_gpu
-from infermeter._telemetry.fleet import CONTAINER_MEMORY, Fleet, Replica
-from infermeter._telemetry.gaps import find_gaps, scrape_interval
-from infermeter._telemetry.groups import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, Courses, by_pool, histograms
-from infermeter._telemetry.page import Labels
-from infermeter._telemetry.prometheus import Ask, Prometheus, Row
-from infermeter._telemetry.promql import any_of, by, duration, once, selector
+from infermeter._telemetry.production.figures import (
+    GAUGE_SERIES,
+    QUANTILE_SERIES,
+    RATE_SERIES,
+    SeriesByName,
+    by_pool,
+    histograms,
+)
+from infermeter._telemetry.production.fleet import Fleet
+from infermeter._telemetry.production.gaps import find_gaps, scrape_interval
+from infermeter._telemetry.production.prometheus.client import Ask, Prometheus, Row
+from infermeter._telemetry.production.prometheus.discovery import CONTAINER_MEMORY, Discovery, Replica
+from infermeter._telemetry.production.prometheus.promql import any_of, by, duration, once, selector
 from infermeter._telemetry.readings import Level, Readings
-from infermeter._telemetry.survey import Survey
+from infermeter._telemetry.scraping.page import Labels
 
 _MEAN_ONLY = ("gpu_memory_free_gib", "gpu_memory_reserved_gib", "gpu_memory_total_gib", "spec_acceptance_rate")
 _MAX_SUBQUERY_STEPS = 2000
@@ -32,13 +39,13 @@ class Question(NamedTuple):
 
 
 class History:
-    def __init__(self, store: Prometheus, fleet: Fleet, window: Window) -> None:
+    def __init__(self, store: Prometheus, fleet: Discovery, window: Window) -> None:
         self._store, self._fleet, self._window = store, fleet, window
         self._readings = [replica.readings for replica in fleet.replicas]
         self._span = duration(window.duration_s)
         self._intervals: list[float] = []
 
-    def survey(self) -> Survey:
+    def survey(self) -> Fleet:
         window = self._window
         self._put(list(self._presence()))
         slowest, quickest = max(self._intervals, default=60.0), min(self._intervals, default=15.0)
@@ -60,9 +67,7 @@ class History:
                 readings.sources.pop(CONTAINER_MEMORY, None)
         pool_quantiles = self._pool_quantiles(rate_window_s)
         warnings = [*self._store.warnings(), *self._fleet.warnings]
-        return Survey(
-            "prometheus", window, self._readings, rate_window_s, pool_quantiles, self._store.queries, warnings
-        )
+        return Fleet("prometheus", window, self._readings, rate_window_s, pool_quantiles, self._store.queries, warnings)
 
     def _put(self, questions: list[Question]) -> None:
         asks = list({question.ask.promql: question.ask for question in questions}.values())
@@ -241,7 +246,7 @@ class History:
         values = [value for replica in doubtful or replicas[:1] for value in replica.labels[label]]
         return [Matcher(label, "=~", any_of(values))] if len(values) <= _MOST_NAMED_REPLICAS else []
 
-    def _pool_quantiles(self, rate_window_s: float) -> dict[str, Courses]:
+    def _pool_quantiles(self, rate_window_s: float) -> dict[str, SeriesByName]:
         """Prometheus merges the buckets, so a pool gets these only if its replicas share one metric and one layout."""
         label, pools = self._fleet.selection.pool_label or "model_name", by_pool(self._readings)
         wanted: dict[tuple[str, Source], list[str]] = {}
@@ -257,7 +262,7 @@ class History:
             rate = f"rate({self._selector(QUANTILE_SERIES[name], source)}[{duration(rate_window_s)}])"
             promql = f"histogram_quantile(0.95, {by('sum', (label, 'le'), once(source, rate))})"
             asks.append(Ask(f"{name} of pools over time", promql, ranged=True))
-        found: dict[str, Courses] = {}
+        found: dict[str, SeriesByName] = {}
         for ((name, source), fit), rows in zip(wanted.items(), self._store.ask(asks), strict=True):
             for row in rows or []:
                 if (pool := row.metric.get(label, next(iter(pools)) if len(pools) == 1 else "")) in fit:

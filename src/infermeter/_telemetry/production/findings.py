@@ -7,7 +7,7 @@ from infermeter._model.note import Note
 from infermeter._model.observation import OBSERVED_DISTRIBUTIONS, Group
 from infermeter._model.observe import Window
 from infermeter._telemetry.catalogue import is_gpu
-from infermeter._telemetry.groups import histograms
+from infermeter._telemetry.production.figures import histograms
 from infermeter._telemetry.readings import Readings
 
 STANDS_OUT = 1.5  # times the median of a replica's peers

@@ -15,15 +15,15 @@ from infermeter._model.note import Note
 from infermeter._model.observe import DEFAULT_STEPS, Access, Window
 from infermeter._model.target import proxy_for
 from infermeter._model.telemetry import Page
-from infermeter._telemetry.buckets import merge, quantile
 from infermeter._telemetry.catalogue import engine_of
-from infermeter._telemetry.groups import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, Courses
-from infermeter._telemetry.monitor import changing_processes
-from infermeter._telemetry.page import PageReader, with_login
+from infermeter._telemetry.production.buckets import merge, quantile
+from infermeter._telemetry.production.figures import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, SeriesByName
+from infermeter._telemetry.production.fleet import ONLY_POOL, Fleet
 from infermeter._telemetry.readings import Readings, in_natural_order
-from infermeter._telemetry.survey import ONLY_POOL, Survey
-from infermeter._telemetry.track import Track
-from infermeter._telemetry.watch import Watch
+from infermeter._telemetry.scraping.page import PageReader, with_login
+from infermeter._telemetry.scraping.page_log import PageLog
+from infermeter._telemetry.scraping.scraper import Scraper
+from infermeter._telemetry.under_load.monitor import changing_processes
 
 _SCRAPES = 300  # at most, of each page
 _RATE_STEPS = 5
@@ -31,7 +31,7 @@ _RATE_STEPS = 5
 
 def scrape_fleet(
     pages: Sequence[Page], access: Access, duration_s: float, zone: tzinfo, *, discreet: bool = False
-) -> Survey:
+) -> Fleet:
     """Ctrl-C ends the window early. If `discreet`, messages name a page by its number."""
     names = _names(pages)
     shown = [f"page {number}" for number in range(1, len(pages) + 1)] if discreet else names
@@ -44,31 +44,31 @@ def scrape_fleet(
         def elapsed() -> float:
             return time.monotonic() - origin
 
-        watch = Watch(readers, lambda *_: interval_s, access.timeout_s, elapsed)
-        stack.callback(watch.abandon)
+        scraper = Scraper(readers, lambda *_: interval_s, access.timeout_s, elapsed)
+        stack.callback(scraper.abandon)
         try:
-            time.sleep(max(0.0, duration_s - elapsed()) if watch.answered else 0)
+            time.sleep(max(0.0, duration_s - elapsed()) if scraper.answered else 0)
         except KeyboardInterrupt:
             warnings.append(Note("interrupted", f"Interrupted after {elapsed():.0f} s; the figures cover that time."))
         took_s = elapsed()
-        tracks = watch.finish()
+        logs = scraper.finish()
     window = Window(start, start + took_s, max(interval_s, took_s / DEFAULT_STEPS), zone)
-    kept: dict[str, list[Track]] = {}
+    kept: dict[str, list[PageLog]] = {}
     replicas = []
-    for page, name, label, track in zip(pages, names, shown, tracks, strict=True):
-        if problem := _problem(label, track, discreet):
+    for page, name, label, log in zip(pages, names, shown, logs, strict=True):
+        if problem := _problem(label, log, discreet):
             warnings.append(problem)
             continue
-        readings = track.readings()
+        readings = log.readings()
         readings.name, readings.pool = name, page.role or readings.model or ONLY_POOL
-        _add_courses(readings, track, window)
+        _add_courses(readings, log, window)
         replicas.append(readings)
-        kept.setdefault(readings.pool, []).append(track)
+        kept.setdefault(readings.pool, []).append(log)
     if not replicas:
         raise MeasurementError(f"No page could be observed. {' '.join(note.message for note in warnings[:3])}")
     quantiles = {pool: _quantile_series(members, window) for pool, members in kept.items()}
     rate_window_s = round(_RATE_STEPS * window.step_s, 3)
-    return Survey("scrape", window, sorted(replicas, key=in_natural_order), rate_window_s, quantiles, warnings=warnings)
+    return Fleet("scrape", window, sorted(replicas, key=in_natural_order), rate_window_s, quantiles, warnings=warnings)
 
 
 def _readers(pages: Sequence[Page], access: Access, stack: ExitStack) -> list[PageReader]:
@@ -93,49 +93,49 @@ def _names(pages: Sequence[Page]) -> list[str]:
     return [name if uses[name] == 1 else f"{name} #{number}" for number, name in enumerate(names, 1)]
 
 
-def _problem(name: str, track: Track, discreet: bool) -> Note | None:
-    if track.changing:
+def _problem(name: str, log: PageLog, discreet: bool) -> Note | None:
+    if log.changing:
         return changing_processes(name)
-    if len(track.times) < 2:
-        cause = "" if discreet else f": {track.last_error}"
+    if len(log.times) < 2:
+        cause = "" if discreet else f": {log.last_error}"
         return Note("scrape_failed", f"{name} could not be read{cause}. It is left out; check its URL and login.")
-    if not engine_of(track.readings().sources):
+    if not engine_of(log.readings().sources):
         message = f"{name} has no metric of a known engine, and is left out. Check that the server has its metrics on."
         return Note("no_known_metrics", message)
     return None
 
 
-def _add_courses(readings: Readings, track: Track, window: Window) -> None:
-    edges = [0.0, *track.times, window.duration_s]
-    failed = {bisect.bisect(track.times, at) for at in track.failures}
+def _add_courses(readings: Readings, log: PageLog, window: Window) -> None:
+    edges = [0.0, *log.times, window.duration_s]
+    failed = {bisect.bisect(log.times, at) for at in log.failures}
     readings.gaps = [gap for index, gap in enumerate(pairwise(edges)) if index in failed and gap[1] > gap[0]]
     readings.missing_s = sum(end - start for start, end in readings.gaps)
     for name, (signal, operator) in GAUGE_SERIES.items():
         by_step: dict[float, list[float]] = {}
-        for sample in track.gauges.get((signal, ""), []):
+        for sample in log.gauges.get((signal, ""), []):
             value = {"sum": sample.sum, "avg": sample.sum / sample.series, "max": sample.max}[operator]
             by_step.setdefault(round(round(sample.at / window.step_s) * window.step_s, 3), []).append(value)
         readings.series[name] = {at: sum(values) / len(values) for at, values in by_step.items()}
     for name, signal in RATE_SERIES.items():
-        readings.series[name] = _over_time([track], signal, window, _rate)
-    readings.series |= _quantile_series([track], window)
+        readings.series[name] = _over_time([log], signal, window, _rate)
+    readings.series |= _quantile_series([log], window)
 
 
 Increase = tuple[float, dict[str, float]]  # over so many seconds, by part
 
 
-def _quantile_series(tracks: Sequence[Track], window: Window) -> Courses:
-    return {name: _over_time(tracks, signal, window, _p95) for name, signal in QUANTILE_SERIES.items()}
+def _quantile_series(logs: Sequence[PageLog], window: Window) -> SeriesByName:
+    return {name: _over_time(logs, signal, window, _p95) for name, signal in QUANTILE_SERIES.items()}
 
 
 def _over_time(
-    tracks: Sequence[Track], signal: str, window: Window, figure: Callable[[list[Increase]], float | None]
+    logs: Sequence[PageLog], signal: str, window: Window, figure: Callable[[list[Increase]], float | None]
 ) -> dict[float, float]:
     """A figure of the counters' increases over the last few steps, at every step."""
     values = {}
     for step in range(1, window.steps + 1):
         at, increases = step * window.step_s, []
-        for course in (track.courses.get(signal, []) for track in tracks):
+        for course in (log.courses.get(signal, []) for log in logs):
             first = bisect.bisect_left(course, at - _RATE_STEPS * window.step_s, key=lambda point: point[0])
             last = bisect.bisect_right(course, at + window.step_s / 2, key=lambda point: point[0]) - 1
             if first < last:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from infermeter._model.observation import OBSERVED_DISTRIBUTIONS, OBSERVED_LEVELS, OBSERVED_TOTALS, Buckets, Group
-from infermeter._telemetry.buckets import merge, quantile
 from infermeter._telemetry.catalogue import GAUGES, engine_of, is_gpu
+from infermeter._telemetry.production.buckets import merge, quantile
 from infermeter._telemetry.readings import (
     Readings,
     known_sum,
@@ -26,7 +26,7 @@ GAUGE_SERIES = {  # series -> its signal, and how a replica's several series com
 }
 FAILED_REASONS = ("abort", "error")
 Members = Sequence[Readings]
-Courses = dict[str, dict[float, float]]  # by series, then by time
+SeriesByName = dict[str, dict[float, float]]  # by series, then by time
 
 
 def by_pool(replicas: Iterable[Readings]) -> dict[str, list[Readings]]:
@@ -40,12 +40,12 @@ def replica_group(replica: Readings, duration_s: float) -> Group:
     return _group([replica], duration_s, replica.series, name=replica.name, pool=replica.pool)
 
 
-def pool_group(members: Members, duration_s: float, quantile_series: Courses) -> Group:
+def pool_group(members: Members, duration_s: float, quantile_series: SeriesByName) -> Group:
     series = members[0].series if len(members) == 1 else _pool_series(members) | quantile_series
     return _group(members, duration_s, series, name=members[0].pool, replicas=len(members))
 
 
-def _group(members: Members, duration_s: float, series: Courses, **identity: Any) -> Group:
+def _group(members: Members, duration_s: float, series: SeriesByName, **identity: Any) -> Group:
     merged = {key: merge(histograms(members, key)) for key in OBSERVED_DISTRIBUTIONS}
     buckets = {key: found for key, found in merged.items() if found}
     totals = _totals(members, duration_s)
@@ -190,9 +190,9 @@ def _parts(members: Members, signal: str) -> dict[str, float]:
     return dict(sorted(parts.items(), key=lambda item: (-item[1], item[0])))
 
 
-def _pool_series(members: Members) -> Courses:
+def _pool_series(members: Members) -> SeriesByName:
     """A moment at which replicas were unseen is left out, unless they are too few to bend the sum."""
-    series: Courses = {}
+    series: SeriesByName = {}
     for name in dict.fromkeys(name for member in members for name in member.series if name not in QUANTILE_SERIES):
         courses = [(min(points), max(points), points) for member in members if (points := member.series.get(name))]
         series[name] = {}

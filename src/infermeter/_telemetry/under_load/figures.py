@@ -1,4 +1,4 @@
-"""From the tracks of one measurement to a point's `server` and its time series."""
+"""From the logs of one measurement to a point's `server` and its time series."""
 
 import heapq
 import math
@@ -9,21 +9,21 @@ from typing import Any
 from infermeter._model.telemetry import SERVER_FIGURES
 from infermeter._telemetry.catalogue import BYTE_IN_GIB, Source, engine_of, is_gpu
 from infermeter._telemetry.readings import known_sum, mean_of, prefix_hit_rate, spec_acceptance_rate, total
-from infermeter._telemetry.track import Sample, Track, time_mean
+from infermeter._telemetry.scraping.page_log import PageLog, Sample, time_mean
 
 MAX_SERIES_POINTS = 240
 Series = dict[str, list[tuple[float, float]]]
 
 
-def engine_figures(tracks: Sequence[Track]) -> tuple[dict[str, Any], Series]:
+def engine_figures(logs: Sequence[PageLog]) -> tuple[dict[str, Any], Series]:
     """Of the pages of one role, which are replicas of one another."""
-    members = [track.readings() for track in tracks]
+    members = [log.readings() for log in logs]
     series = {
         signal: [(sample.at, sample.value(signal)) for sample in samples]
         for signal in ("running", "waiting", "kv_usage")
-        if (samples := _together(tracks, signal))
+        if (samples := _together(logs, signal))
     }
-    whole = all(track.whole for track in tracks)
+    whole = all(log.whole for log in logs)
     sources = {signal: source for member in members for signal, source in member.sources.items() if not is_gpu(signal)}
     figures = {
         **{f"peak_{signal}": _tidy(max(value for _, value in points)) for signal, points in series.items()},
@@ -35,7 +35,7 @@ def engine_figures(tracks: Sequence[Track]) -> tuple[dict[str, Any], Series]:
         **{f"mean_{name}": mean_of(members, name) for name in ("queue_ms", "prefill_ms", "decode_ms")},
         "prefix_hit_rate": prefix_hit_rate(members),
         "spec_acceptance_rate": spec_acceptance_rate(members),
-        "scrapes": sum(len(track.times) for track in tracks),
+        "scrapes": sum(len(log.times) for log in logs),
         "engine": engine_of(sources),
         "sources": source_names(sources),
     }
@@ -45,10 +45,10 @@ def engine_figures(tracks: Sequence[Track]) -> tuple[dict[str, Any], Series]:
     return figures, series
 
 
-def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int | None) -> tuple[dict[str, Any], Series]:
-    members = [track.readings() for track in tracks]
+def gpu_figures(logs: Sequence[PageLog], duration_s: float, output_tokens: int | None) -> tuple[dict[str, Any], Series]:
+    members = [log.readings() for log in logs]
     util, memory, power, temperature = (
-        _together(tracks, signal) for signal in ("gpu_util", "gpu_memory_gib", "gpu_power_w", "gpu_temp_c")
+        _together(logs, signal) for signal in ("gpu_util", "gpu_memory_gib", "gpu_power_w", "gpu_temp_c")
     )
     series = {
         "gpu_util": [(sample.at, sample.value("gpu_util")) for sample in util],
@@ -56,7 +56,7 @@ def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int |
         "power_w": [(sample.at, sample.sum) for sample in power],
         "gpu_temp_c": [(sample.at, sample.max) for sample in temperature],
     }
-    watts = [_mean_power(track, duration_s) for track in tracks]
+    watts = [_mean_power(log, duration_s) for log in logs]
     mean_power = None if None in watts else known_sum(watts)
     energy = None if mean_power is None else mean_power * duration_s
     figures: dict[str, Any] = {
@@ -69,7 +69,7 @@ def gpu_figures(tracks: Sequence[Track], duration_s: float, output_tokens: int |
         "joules_per_token": energy / output_tokens if energy is not None and output_tokens else None,
         "sources": source_names({key: value for each in members for key, value in each.sources.items() if is_gpu(key)}),
     }
-    if per_gpu := {name: _of_one_gpu(signals) for track in tracks for name, signals in track.per_gpu.items()}:
+    if per_gpu := {name: _of_one_gpu(signals) for log in logs for name, signals in log.per_gpu.items()}:
         figures["per_gpu"] = per_gpu
     return figures, {name: points for name, points in series.items() if points}
 
@@ -91,10 +91,10 @@ def source_names(sources: dict[str, Source]) -> dict[str, str]:
     }
 
 
-def gpu_refreshes(track: Track) -> int:
+def gpu_refreshes(log: PageLog) -> int:
     """How often the GPU readings changed. An exporter repeats its last ones until it samples again."""
-    gauges = [[sample.sum for sample in samples] for (signal, _), samples in track.gauges.items() if is_gpu(signal)]
-    energy = [counts[""] for _, counts in track.courses.get("gpu_energy_j", [])]
+    gauges = [[sample.sum for sample in samples] for (signal, _), samples in log.gauges.items() if is_gpu(signal)]
+    energy = [counts[""] for _, counts in log.courses.get("gpu_energy_j", [])]
     return max(sum(before != after for before, after in pairwise(values)) for values in [*gauges, energy])
 
 
@@ -116,11 +116,11 @@ def _of_one_gpu(signals: dict[str, Sample]) -> dict[str, float | None]:
     }
 
 
-def _mean_power(track: Track, duration_s: float) -> float | None:
+def _mean_power(log: PageLog, duration_s: float) -> float | None:
     """From the energy counter between its first and last step, which is exact however seldom the exporter samples."""
-    course = track.courses.get("gpu_energy_j", [])
+    course = log.courses.get("gpu_energy_j", [])
     steps = [(at, after[""]) for (_, before), (at, after) in pairwise(course) if after != before]
-    samples = track.gauges.get(("gpu_power_w", ""), [])
+    samples = log.gauges.get(("gpu_power_w", ""), [])
     # Some GPUs show an energy counter that never moves, beside a power reading that does.
     if course and len(steps) < 2 and sum(before.sum != after.sum for before, after in pairwise(samples)) < 2:
         return None
@@ -129,9 +129,9 @@ def _mean_power(track: Track, duration_s: float) -> float | None:
     return time_mean([(sample.at, sample.sum) for sample in samples]) if samples else None
 
 
-def _together(tracks: Sequence[Track], signal: str) -> list[Sample]:
+def _together(logs: Sequence[PageLog], signal: str) -> list[Sample]:
     """One gauge over several pages, each page's last sample standing until its next. Peaks are of the sum."""
-    pages = [samples for track in tracks if (samples := track.gauges.get((signal, "")))]
+    pages = [samples for log in logs if (samples := log.gauges.get((signal, "")))]
     latest: dict[int, Sample] = {}
     merged = []
     for sample, page in heapq.merge(*([(sample, page) for sample in samples] for page, samples in enumerate(pages))):

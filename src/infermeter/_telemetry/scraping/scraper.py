@@ -4,18 +4,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from infermeter._telemetry.page import FetchError, Snapshot
-from infermeter._telemetry.track import Track
+from infermeter._telemetry.scraping.page import FetchError, Snapshot
+from infermeter._telemetry.scraping.page_log import PageLog
 
 Reader = Callable[[], Snapshot]
 Pause = Callable[[float, float, float], float]  # from the time elapsed, the quickest scrape and the last one's CPU time
 
 
-class Watch:
+class Scraper:
     """Takes a first snapshot of every page before it returns, and a last one in `finish`."""
 
     def __init__(self, readers: Sequence[Reader], pause: Pause, timeout_s: float, elapsed: Callable[[], float]) -> None:
-        self._tracks = [Track() for _ in readers]
+        self._logs = [PageLog() for _ in readers]
         self._pause, self._timeout_s, self._elapsed = pause, timeout_s, elapsed
         self._stopping, self._lock = threading.Event(), threading.Lock()
         self._open = True
@@ -27,13 +27,13 @@ class Watch:
 
     @property
     def answered(self) -> bool:
-        return any(track.times for track in self._tracks)
+        return any(log.times for log in self._logs)
 
-    def finish(self) -> list[Track]:
+    def finish(self) -> list[PageLog]:
         self._stopping.set()
         self._wait(self._ended)
         self.abandon()
-        return self._tracks
+        return self._logs
 
     def abandon(self) -> None:
         with self._lock:
@@ -42,13 +42,13 @@ class Watch:
 
     def _wait(self, events: list[threading.Event]) -> None:
         deadline = time.monotonic() + self._timeout_s + 0.5
-        for event, track in zip(events, self._tracks, strict=True):
+        for event, log in zip(events, self._logs, strict=True):
             if not event.wait(max(0.0, deadline - time.monotonic())):
                 with self._lock:
-                    track.fail(self._elapsed(), f"no complete answer came within {self._timeout_s:g} s")
+                    log.fail(self._elapsed(), f"no complete answer came within {self._timeout_s:g} s")
 
     def _follow(self, index: int, read: Reader) -> None:
-        track, quickest, last = self._tracks[index], self._timeout_s, False
+        log, quickest, last = self._logs[index], self._timeout_s, False
         while self._open:
             began, cpu = time.monotonic(), time.thread_time()
             try:
@@ -59,11 +59,11 @@ class Watch:
                 if not self._open:
                     break
                 if isinstance(answer, Snapshot):
-                    track.add(self._elapsed(), answer)
+                    log.add(self._elapsed(), answer)
                 else:
-                    track.fail(self._elapsed(), str(answer))
+                    log.fail(self._elapsed(), str(answer))
             self._begun[index].set()
-            if last or track.changing:
+            if last or log.changing:
                 break
             quickest = min(quickest, time.monotonic() - began)
             last = self._stopping.wait(self._pause(self._elapsed(), quickest, time.thread_time() - cpu))

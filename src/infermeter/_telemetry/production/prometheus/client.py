@@ -17,7 +17,7 @@ from infermeter._model.observation import Query
 from infermeter._model.observe import Access, Window
 from infermeter._model.secrets import public_url, scrub
 from infermeter._model.target import proxy_for, with_scheme
-from infermeter._telemetry.page import FetchError, fetch, with_login
+from infermeter._telemetry.scraping.page import FetchError, fetch, with_login
 
 MAX_ANSWER_BYTES = 256 << 20
 GIVE_UP_AFTER = 8  # failures in a row that show a store in trouble; more questions would only add to it

@@ -1,0 +1,97 @@
+"""Throughput over load: which points make a curve, which of them show the server, and where it bends."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import structs
+
+from infermeter._metrics.diagnosis.words import rate_key
+from infermeter._model.result import Point
+
+WALL = 0.05  # the share of failed requests that is worth a finding
+_FLAT = 0.15  # throughput that grows slower than load^0.15 (11% per doubling) has stopped growing
+_NEAR_PEAK = 0.85
+
+
+class Curve(NamedTuple):
+    """Points that differ only in their level, in rising order."""
+
+    name: str
+    points: list[Point]
+
+    @property
+    def served(self) -> list[Point]:
+        """Those that show the server. If the client fell short everywhere, the warnings say so."""
+        rate = rate_key(self.points)
+        measured = [point for point in self.points if point.figure(rate) and not quota_share(point)]
+        return [point for point in measured if not client_bound(point)] or measured
+
+    @property
+    def sound(self) -> list[Point]:
+        return [point for point in self.served if point.complete]
+
+
+def mark_knees(points: list[Point]) -> list[Point]:
+    knees = {id(knee_of(curve.sound)) for curve in curves_of(points)}
+    return [structs.replace(point, knee=True) if id(point) in knees else point for point in points]
+
+
+def quota_share(point: Point) -> float:
+    """The share of requests refused with 429, if that makes a wall; else 0."""
+    share = point.errors.get("http_429", 0) / max(1, (point.requests.ok or 0) + (point.requests.failed or 0))
+    return share if share >= WALL else 0.0
+
+
+def curves_of(points: list[Point]) -> list[Curve]:
+    """Of a mix, only its total."""
+    mixed = any(point.cohort == "all" for point in points)
+    groups: dict[bytes, list[Point]] = defaultdict(list)
+    labels: dict[bytes, dict[str, Any]] = {}
+    for point in points:
+        if point.load.level and (point.cohort == "all" or not mixed):
+            traits = {"cohort": point.cohort, "load": point.load.shape, **point.config, **point.workload}
+            labels[key := msgspec.json.encode(traits, order="sorted")] = traits
+            groups[key].append(point)
+    names = dict.fromkeys(name for traits in labels.values() for name in traits)
+    varying = [name for name in names if len({str(traits.get(name)) for traits in labels.values()}) > 1]
+    return [
+        Curve(
+            ", ".join(f"{name}={labels[key][name]}" for name in varying if name in labels[key]),
+            sorted(found, key=lambda point: point.load.level or 0),
+        )
+        for key, found in groups.items()
+    ]
+
+
+def knee_of(points: list[Point]) -> Point | None:
+    """The level beyond which more load no longer pays; None if the highest still does."""
+    rate = rate_key(points)
+    peak = max((point.figure(rate) or 0 for point in points), default=0)
+    high = [point for point in points if (point.figure(rate) or 0) >= _NEAR_PEAK * peak]
+    best = max(high, key=lambda point: (point.figure(rate) or 0) / (point.load.level or 1) ** _FLAT, default=None)
+    if not points or best is not points[-1]:
+        return best
+    return points[-2] if len(points) > 1 and _only_queues(points[-2], points[-1], rate) else None
+
+
+def _only_queues(before: Point, after: Point, rate: str) -> bool:
+    """Whether a step in an offered rate was mostly not served, and showed as latency instead."""
+    key = latency_key(before)
+    offered = (after.load.level or 1) / (before.load.level or 1) - 1
+    served = (after.figure(rate) or 0) / (before.figure(rate) or 1) - 1
+    slower = bool(key and (after.figure(key) or 0) > 3 * (before.figure(key) or 0))
+    return after.load.shape == "rate" and served < offered / 4 and slower
+
+
+def latency_key(point: Point) -> str | None:
+    keys = (f"{name}.{statistic}" for name in ("ttft_ms", "e2e_ms") for statistic in ("p95", "mean", "p50"))
+    return next((key for key in keys if point.figure(key)), None)
+
+
+def client_bound(point: Point) -> bool:
+    """Late reads blur latencies, but do not hold throughput back."""
+    codes = {note.code for note in point.warnings}
+    return (point.valid is False and "client_read_late" not in codes) or bool(
+        codes & {"client_sent_late", "client_cpu", "client_sockets"}
+    )
