@@ -11,6 +11,11 @@ _MAX_DAYS = 10_000
 _TIME_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-zµ]+)\s*")
 
 
+def flag_name(key: str) -> str:
+    """How a key of the flags is typed: `input_tokens` as `--input-tokens`."""
+    return f"--{key.replace('_', '-')}"
+
+
 def parse_number(value: object, flag: str, *, whole: bool = False, zero: bool = False) -> int | float:
     """A finite number above zero (or at zero, if allowed); an int where it is whole."""
     try:

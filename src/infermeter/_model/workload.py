@@ -13,7 +13,7 @@ from infermeter._model import secrets
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import parse_length_levels, parse_lengths
 from infermeter._model.tensors import TensorSpec, parse_tensors
-from infermeter._model.units import MAX_LEVELS, parse_count, parse_levels, parse_number, parse_seconds
+from infermeter._model.units import MAX_LEVELS, flag_name, parse_count, parse_levels, parse_number, parse_seconds
 
 DEFAULT_INPUT_TOKENS = 256
 DEFAULT_SPEECH_WORDS = 24
@@ -170,7 +170,7 @@ def parse_workloads(flags: Mapping[str, Any], api: str | None = None) -> list[Wo
     if "pool" in given and "like" not in given:
         raise InputError("--pool has no effect without --like.")
     swept: dict[str, list[Any]] = {
-        key: _prefix_levels(given[key]) if key == "prefix_tokens" else parse_length_levels(given[key], _flag(key))
+        key: _prefix_levels(given[key]) if key == "prefix_tokens" else parse_length_levels(given[key], flag_name(key))
         for key in ("input_tokens", "output_tokens", "prefix_tokens")
         if key in given
     }
@@ -183,10 +183,6 @@ def parse_workloads(flags: Mapping[str, Any], api: str | None = None) -> list[Wo
             raise InputError(f"The listed lengths make more than {MAX_LEVELS} combinations. List fewer.")
         specs.append(_parse_mix(given | dict(zip(swept, levels, strict=True))))
     return specs
-
-
-def _flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
 
 
 def _prefix_levels(value: object) -> list[str]:
@@ -252,7 +248,7 @@ def _parse_spec(flags: dict[str, Any]) -> WorkloadSpec:
     prefix = str(flags.get("prefix_tokens", 0))
     is_share = prefix.endswith("%")
     counts: dict[str, Any] = {
-        key: parse_count(flags[key], _flag(key))
+        key: parse_count(flags[key], flag_name(key))
         for key in ("prefixes", "turns", "block_tokens", "context_tokens", "batch_size")
         if key in flags
     }
@@ -262,7 +258,7 @@ def _parse_spec(flags: dict[str, Any]) -> WorkloadSpec:
         if key in flags
     }
     if empty := next((key for key, text in texts.items() if not text.strip()), None):
-        raise InputError(f"{_flag(empty)} is empty. Give a value, or leave the flag out.")
+        raise InputError(f"{flag_name(empty)} is empty. Give a value, or leave the flag out.")
     spec = WorkloadSpec(
         api=flags["api"],
         tensors=flags["tensors"],
@@ -296,24 +292,26 @@ def _parse_spec(flags: dict[str, Any]) -> WorkloadSpec:
 def _refuse_idle_flags(flags: dict[str, Any]) -> None:
     for file, keys in _SET_BY_FILE.items():
         if file in flags and (key := next((key for key in keys if key in flags), None)):
-            raise InputError(f"{_flag(key)} cannot be used with --{file}, which says what is sent. Drop one of them.")
+            raise InputError(
+                f"{flag_name(key)} cannot be used with --{file}, which says what is sent. Drop one of them."
+            )
     for key, needs in (_FILE_OPTIONS | {"prefixes": ("prefix_tokens",), "think_time": ("turns",)}).items():
         if key in flags and not any(need in flags for need in needs):
-            raise InputError(f"{_flag(key)} has no effect without {' or '.join(map(_flag, needs))}.")
+            raise InputError(f"{flag_name(key)} has no effect without {' or '.join(map(flag_name, needs))}.")
 
 
 def _parse_times(flags: dict[str, Any], key: str, *, zero: bool) -> tuple[float, float] | None:
     if key not in flags:
         return None
-    ends = [parse_seconds(end, _flag(key), zero=zero) for end in str(flags[key]).split("..", 1)]
+    ends = [parse_seconds(end, flag_name(key), zero=zero) for end in str(flags[key]).split("..", 1)]
     if ends[-1] < ends[0]:
-        raise InputError(f"{_flag(key)} {flags[key]} runs backward. Put the lower end first, each with its unit.")
+        raise InputError(f"{flag_name(key)} {flags[key]} runs backward. Put the lower end first, each with its unit.")
     return ends[0], ends[-1]
 
 
 def _parse_choice(flags: dict[str, Any], key: str, choices: tuple[str, ...]) -> str | None:
     if key in flags and str(flags[key]).lower() not in choices:
-        raise unknown(_flag(key), str(flags[key]), choices)
+        raise unknown(flag_name(key), str(flags[key]), choices)
     return str(flags[key]).lower() if key in flags else None
 
 

@@ -31,8 +31,8 @@ _SHOWN_ITEMS = 8
 _SHOWN_TIMES = 8
 
 
-def dry_run(target: Target, specs: Sequence[Spec]) -> dict[str, Any]:
-    if target.api.startswith("kserve"):
+def dry_run(target: Target, specs: Sequence[Spec], warnings: Sequence[Note] = ()) -> dict[str, Any]:
+    if target.is_tensor:
         raise InputError("--dry-run cannot show tensors, since only the server knows a model's inputs.")
     key = msgspec.json.encode
     sources = {
@@ -46,6 +46,7 @@ def dry_run(target: Target, specs: Sequence[Spec]) -> dict[str, Any]:
         points.append(_point(spec, workload, max(100, _SAMPLED_REQUESTS // len(specs)), target.api in TEXT_APIS))
         started[key(spec.workload)] += points[-1]["conversations"] or 0
     notes: list[Note | None] = [note for source in sources.values() for note in source.warnings]
+    notes += warnings
     notes += [source.reuse_warning(started[own]) for own, source in sources.items()]
     first = sources[key(specs[0].workload)].workload(specs[0].salt, Calibration()).request(0)
     return {

@@ -9,6 +9,7 @@ from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import MAX_TOKENS
 from infermeter._model.observation import Buckets, Group
 from infermeter._model.result import Result
+from infermeter._model.units import flag_name
 from infermeter._store.folder import load_result
 
 _SHAPES = ("rate", "concurrency", "burst", "clients")
@@ -30,7 +31,7 @@ def apply_like(flags: Mapping[str, Any]) -> dict[str, Any]:
     if missing := next((key for key, value in found.items() if value is None), None):
         raise InputError(
             f"{flags['like']} has no {missing.replace('_', ' ')} for {group.name}: it saw no traffic, or lacks that "
-            f"metric. Observe a busier time, or give --{missing.replace('_', '-')} yourself."
+            f"metric. Observe a busier time, or give {flag_name(missing)} yourself."
         )
     if (hits := _positive(group.metrics.get("prefix_hit_rate"))) and "dataset" not in flags:
         found["prefix_tokens"] = f"{100 * min(hits, 1):.2f}%"
