@@ -1,14 +1,13 @@
 """The hot path: many HTTP streams on one thread."""
 
 import math
-import sys
-import time
 from time import perf_counter_ns
 
 from infermeter._driver.clock import LATE_NS, KernelClock, Stamped, UserClock, portable
 from infermeter._driver.connection import Connection
 from infermeter._driver.exchange import Exchange
 from infermeter._driver.lane import Lane, read_lanes
+from infermeter._driver.lookout import Lookout
 from infermeter._driver.messages import Job
 from infermeter._driver.poller import ARRIVALS, READ, WRITE, Epoll, Events, Selector
 from infermeter._driver.pools import Pool, Pools, connect_error, find_route
@@ -22,14 +21,9 @@ from infermeter._protocols.apis import APIS
 from infermeter._protocols.generation import MAX_CHUNKS
 from infermeter._protocols.http1 import RequestWriter
 
-_TICK_S = 0.001  # no longer wait on the sockets, so that a quiet server can be told from the loop's own absence
 _READS_PER_TURN = 64  # then the loop may send what has come due
 _MANY_LANES, _BUSY_TIDY_NS = 100, 240_000_000  # with so many streams, looking at each one is done less often
-_LONGEST_NAP_S = 0.0035
-_HARMLESS_NAP_S = 0.0008  # too short to put a read in doubt
-_WARY_NS = 5_000_000_000  # how long naps stay harmless once one has merged chunks
 _END_GRACE_NS = 200_000_000  # for the HTTP body to end after the API's end marker
-_TIMER_SLACK_NS = 16_000_000 if sys.platform == "win32" else 0
 
 
 class HttpTransport:
@@ -39,13 +33,13 @@ class HttpTransport:
         self._writers = [RequestWriter(job.target, endpoint) for endpoint in job.target.endpoints]
         self._clock = UserClock() if portable() else KernelClock()
         self._poller = Selector() if portable() else Epoll()
+        self._lookout = Lookout(self._poller, self._clock)
         self._by_client = job.spec.load.shape == "clients"
         self._busy: dict[Connection, None] = {}
         self._lanes: dict[int, Lane] = {}
         self._news: Events = []
-        self._polled_ns = self._tidied_ns = perf_counter_ns()
-        self._nap_s = 0.0
-        self._reads = self._ends = self._open_chunks = self._wary_until_ns = self._longest_blind_ns = 0
+        self._tidied_ns = perf_counter_ns()
+        self._reads = self._ends = self._open_chunks = self._longest_blind_ns = 0
         self._connect(job, seats)
 
     def facts(self) -> ClientFacts:
@@ -73,7 +67,10 @@ class HttpTransport:
         return None
 
     def wait(self, timeout_s: float) -> bool:
-        news = self._news or self._poll(timeout_s)
+        if not (news := self._news):
+            news = self._lookout.poll(timeout_s)
+            if self._busy:
+                self._longest_blind_ns = max(self._longest_blind_ns, self._lookout.blind_ns)
         turn, self._news = news[:_READS_PER_TURN], news[_READS_PER_TURN:]
         self._reads += len(turn)
         if self._lanes and isinstance(clock := self._clock, KernelClock):
@@ -115,7 +112,9 @@ class HttpTransport:
             if (seen_ns - connection.since_ns) / 1e9 > self._target.connect_timeout_s:
                 self._fail_set_up(connection, TimeoutError(f"no answer in {self._target.connect_timeout_s:g} s"))
         self._pools.tidy(now_ns, more_to_send)
-        self._choose_nap((now_ns - self._tidied_ns) / 1e9, streaming)
+        seconds = (now_ns - self._tidied_ns) / 1e9
+        request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
+        self._lookout.choose_nap(self._reads / seconds, streaming, request_s)
         self._tidied_ns, self._reads, self._ends, self._open_chunks = now_ns, 0, 0, chunks
         return chunks
 
@@ -148,34 +147,6 @@ class HttpTransport:
         if len(self._pools.by_fd) == len(self._pools.opening) and (self._pools.last_error or self._pools.opening):
             self.close()
             raise MeasurementError(connection_advice(routes[0].endpoint, self._pools.last_error or TimeoutError()))
-
-    def _poll(self, timeout_s: float) -> Events:
-        """Being put to sleep and woken costs more than a read, so under load the loop naps and reads in batches."""
-        if self._nap_s and timeout_s:
-            # The reading since the last poll counts toward the nap, so a busier loop sleeps less.
-            if (rest_s := self._nap_s - (perf_counter_ns() - self._polled_ns) / 1e9) > 0:
-                time.sleep(min(timeout_s, rest_s))
-            timeout_s = 0
-        timeout_s = min(timeout_s, _TICK_S)
-        before_ns = perf_counter_ns()
-        news = self._poller.poll(timeout_s)
-        now_ns = perf_counter_ns()
-        # Time past the timeout was not spent watching: the process was paused, before or after the kernel looked.
-        waited_ns = min(now_ns - before_ns, int(timeout_s * 1e9) + _TIMER_SLACK_NS)
-        watched_ns = self._polled_ns + waited_ns
-        if self._busy and now_ns - watched_ns > self._longest_blind_ns:
-            self._longest_blind_ns = now_ns - watched_ns
-        self._clock.polled(watched_ns, now_ns)
-        self._polled_ns = before_ns + waited_ns
-        return news
-
-    def _choose_nap(self, seconds: float, streaming: int) -> None:
-        """Too short to merge a stream's chunks or to slow a closed loop; none unless the kernel stamps the reads."""
-        gap_s = streaming * seconds / (self._reads or 1)
-        request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
-        wary = self._tidied_ns < self._wary_until_ns
-        nap_s = min(_HARMLESS_NAP_S if wary else _LONGEST_NAP_S, gap_s / 3, request_s / 400)
-        self._nap_s = nap_s if self._clock.name == "kernel" and self._reads / seconds * nap_s >= 1.5 else 0.0
 
     def _send(self, connection: Connection, exchange: Exchange) -> None:
         flight = exchange.flight
@@ -285,8 +256,7 @@ class HttpTransport:
         """Unless every read of this reply was a single packet, by the kernel's count."""
         packets = self._clock.packets(connection.sock) if self._clock.stamped else None
         if not packets or packets - reads != connection.merged_before:
-            if at_ns - self._clock.watched_ns < self._nap_s * 1e9 + LATE_NS:  # by the nap, not by a stall
-                self._wary_until_ns = at_ns + _WARY_NS
+            self._lookout.merged(at_ns)
             exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
 
     def _fail_set_up(self, connection: Connection, error: OSError) -> None:

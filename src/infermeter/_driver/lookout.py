@@ -1,0 +1,57 @@
+"""When the loop looks at its sockets, and for how long it did not."""
+
+import sys
+import time
+from time import perf_counter_ns
+
+from infermeter._driver.clock import LATE_NS, UserClock
+from infermeter._driver.poller import Epoll, Events, Selector
+
+_TICK_S = 0.001  # no longer wait on the sockets, so that a quiet server can be told from the loop's own absence
+_LONGEST_NAP_S = 0.0035
+_HARMLESS_NAP_S = 0.0008  # too short to put a read in doubt
+_WARY_NS = 5_000_000_000  # how long naps stay harmless once one has merged chunks
+_FEWEST_READS, _ENOUGH_READS = 1.5, 64  # per nap: fewer save nothing, and more save no more
+_TIMER_SLACK_NS = 16_000_000 if sys.platform == "win32" else 0
+
+
+class Lookout:
+    """Being put to sleep and woken costs more than a read, so under load the loop naps and reads in batches."""
+
+    def __init__(self, poller: Epoll | Selector, clock: UserClock) -> None:
+        self._poller, self._clock = poller, clock
+        self._polled_ns = perf_counter_ns()
+        self._wary_until_ns = 0
+        self.nap_s = 0.0
+        self.blind_ns = 0  # for how long the sockets went unwatched before the latest poll
+
+    def poll(self, timeout_s: float) -> Events:
+        if self.nap_s and timeout_s:
+            # The reading since the last poll counts toward the nap, so a busier loop sleeps less.
+            if (rest_s := self.nap_s - (perf_counter_ns() - self._polled_ns) / 1e9) > 0:
+                time.sleep(min(timeout_s, rest_s))
+            timeout_s = 0
+        timeout_s = min(timeout_s, _TICK_S)
+        before_ns = perf_counter_ns()
+        news = self._poller.poll(timeout_s)
+        now_ns = perf_counter_ns()
+        # Time past the timeout was not spent watching: the process was paused, before or after the kernel looked.
+        waited_ns = min(now_ns - before_ns, int(timeout_s * 1e9) + _TIMER_SLACK_NS)
+        watched_ns = self._polled_ns + waited_ns
+        self._clock.polled(watched_ns, now_ns)
+        self._polled_ns, self.blind_ns = before_ns + waited_ns, now_ns - watched_ns
+        return news
+
+    def choose_nap(self, reads_per_s: float, streams: int, request_s: float) -> None:
+        """Too short to merge a stream's chunks or to slow a closed loop; none unless the kernel stamps the reads."""
+        self.nap_s = 0.0
+        if reads_per_s and self._clock.name == "kernel":
+            longest_s = _HARMLESS_NAP_S if self._polled_ns < self._wary_until_ns else _LONGEST_NAP_S
+            gap_s = streams / reads_per_s
+            nap_s = min(longest_s, gap_s / 3, request_s / 400, _ENOUGH_READS / reads_per_s)
+            self.nap_s = nap_s if reads_per_s * nap_s >= _FEWEST_READS else 0.0
+
+    def merged(self, at_ns: int) -> None:
+        """A read with this stamp held several packets."""
+        if at_ns - self._clock.watched_ns < self.nap_s * 1e9 + LATE_NS:  # by the nap, not by a stall
+            self._wary_until_ns = at_ns + _WARY_NS
