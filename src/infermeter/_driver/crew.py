@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from infermeter._driver import messages
 from infermeter._driver.limits import raise_open_files, usable_cores
 from infermeter._driver.links import Link, LocalLink, Lost
-from infermeter._driver.messages import Batch, Go, Job, Report, Stop
+from infermeter._driver.messages import Batch, Drain, Go, Job, Report, Stop
 from infermeter._driver.ray_cluster import Cluster
 from infermeter._driver.shared_slots import MAX_SLOTS, SharedSlots
 from infermeter._load.pacer import Share
@@ -29,8 +29,8 @@ class Watcher(Protocol):
 
     def ended(self, records: list[tuple[Record, bytes]]) -> None: ...
 
-    def go_on(self, in_flight: int, chunks: int) -> bool:
-        """Asked many times a second; False cancels what is in flight."""
+    def order(self, in_flight: int, chunks: int) -> Drain | Stop | None:
+        """Asked many times a second; None lets the load go on."""
 
 
 class Outcome(NamedTuple):
@@ -147,7 +147,7 @@ class _Gathering:
         self._between_bursts: set[int] = set()
         self._facts: list[ClientFacts] = []
         self._losses: list[str] = []
-        self._stopping = False
+        self._draining = self._stopping = False
 
     def run(self) -> Outcome:
         self._watcher.starting(time.time() + self._lead_ns / 1e9)
@@ -159,18 +159,26 @@ class _Gathering:
             except Empty:
                 self._count_silence(0.1)
             in_flight = sum(batch.in_flight for batch in self._latest.values())
-            go_on = self._watcher.go_on(in_flight, sum(batch.chunks for batch in self._latest.values()))
-            if (self._losses or not go_on) and not self._stopping:
-                self._stopping = True
-                for number in self._silent_s:
-                    self._links[number].send(Stop())
-            elif self._silent_s and self._between_bursts >= self._silent_s.keys() and not self._stopping:
+            order = self._watcher.order(in_flight, sum(batch.chunks for batch in self._latest.values()))
+            if self._losses or isinstance(order, Stop):
+                if not self._stopping:
+                    self._stopping = True
+                    self._tell_all(Stop())
+            elif isinstance(order, Drain):
+                if not self._draining:
+                    self._draining = True
+                    self._tell_all(order)
+            elif self._silent_s and self._between_bursts >= self._silent_s.keys():
                 self._go()
         return Outcome(self._merged_facts(), sum(batch.sent for batch in self._latest.values()), self._losses)
 
     @property
     def _lead_ns(self) -> int:
         return _REMOTE_LEAD_NS if any(link.host for link in self._links) else _LEAD_NS
+
+    def _tell_all(self, order: Drain | Stop) -> None:
+        for number in self._silent_s:
+            self._links[number].send(order)
 
     def _go(self) -> None:
         self._between_bursts.clear()

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from infermeter._driver.bodies import Bodies
 from infermeter._driver.http_transport import HttpTransport
-from infermeter._driver.messages import Batch, BurstEnded, Channel, Done, Go, Job, Ready
+from infermeter._driver.messages import Batch, BurstEnded, Channel, Done, Drain, Go, Job, Ready
 from infermeter._driver.shared_slots import SharedSlots
 from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight, Landed, Transport
 from infermeter._load.pacer import Pacer
@@ -95,7 +95,9 @@ class Loop:
         if isinstance(order := self._channel.orders.get(), Go):
             self._awaits_go = False
             self._pacer.start_burst((order.at_ns - self._start_ns) / 1e9)
-        return isinstance(order, Go)
+        elif isinstance(order, Drain):
+            self._pacer.drain()
+        return isinstance(order, Go | Drain)
 
     def _report(self, open_chunks: int) -> None:
         self._channel.report(Batch(self._ended, self._sent, self._pacer.in_flight, self._chunks + open_chunks))

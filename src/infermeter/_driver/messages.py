@@ -28,6 +28,10 @@ class Go(NamedTuple):
     at_ns: int
 
 
+class Drain(NamedTuple):
+    """Send no more; the answer is Done, once what is in flight has ended."""
+
+
 class Stop(NamedTuple):
     """Cancel what is in flight; the answer is Done."""
 
@@ -55,7 +59,7 @@ class Failed(NamedTuple):
     error: Exception
 
 
-Order = Job | Go | Stop
+Order = Job | Go | Drain | Stop
 Report = Ready | Batch | BurstEnded | Done | Failed
 
 

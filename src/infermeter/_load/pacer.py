@@ -61,6 +61,7 @@ class Pacer:
         self._order = itertools.count()
         self._start_s = self._extent.warmup_s  # of the measured part; a closed loop may learn it only later
         self._slots = slots or (OwnSlots(len(share.of(load.max_in_flight))) if load.max_in_flight else None)
+        self._draining = False
         self.in_flight = 0
         self.blocked = False  # a request is due, but no slot is free
         self.between_bursts = False  # waits for `start_burst`, which only workers that share a burst must call
@@ -126,6 +127,8 @@ class Pacer:
         if self._slots:
             self._slots.release(at)
             self.blocked = False
+        if self._draining:
+            return
         following = None
         in_time = self.planned or self._whole_conversations or at + think_s < self._end_s
         if ok and in_time and ticket.turn + 1 < self.turns(ticket.conversation):
@@ -141,6 +144,11 @@ class Pacer:
             self.between_bursts = True
             if self._share.workers == 1:
                 self.start_burst(at)
+
+    def drain(self) -> None:
+        """Hand out no more tickets."""
+        self._pending.clear()
+        self._draining, self.between_bursts = True, False
 
     def start_burst(self, at: float) -> None:
         """Every worker counts the whole burst, so that all agree on when the warm-up and the load end."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from infermeter._driver.messages import Drain, Stop
 from infermeter._metrics.tally import Tally
 from infermeter._model.progress import Listener, Progress
 from infermeter._model.record import Record
@@ -21,6 +22,7 @@ from infermeter._studies.measuring.audio import settle
 # Sees each record, warm-up included, and may end the measurement early.
 Watch = Callable[[Record], Ending | None]
 _PROGRESS_EVERY_S = 0.25
+_DRAIN_LIMIT_S = 30.0
 _RECENT_LOOKS = 12
 _MAX_MESSAGE = 500
 
@@ -52,6 +54,7 @@ class Recorder:
         self._looks: deque[_Look] = deque(maxlen=_RECENT_LOOKS)
         self._recent: deque[Record] = deque(maxlen=50)
         self._ok = 0
+        self._drain_until_s: float | None = None
 
     def starting(self, origin_unix_s: float) -> None:
         self._on_start(origin_unix_s)
@@ -81,12 +84,16 @@ class Recorder:
             if self._watch and not self.ending:
                 self.ending = self._watch(record)
 
-    def go_on(self, in_flight: int, chunks: int) -> bool:
+    def order(self, in_flight: int, chunks: int) -> Drain | Stop | None:
         elapsed_s = time.monotonic() - self._start_s
         if elapsed_s - self._looks[-1].at_s >= _PROGRESS_EVERY_S:
             self._looks.append(_Look(elapsed_s, self._ok, chunks))
             self._listener.progress(self._progress(in_flight))
-        return self.ending is None
+        if self.ending == "abandoned":
+            # A server that misses a hang-up would still be at work on these requests when the next level starts.
+            self._drain_until_s = self._drain_until_s or elapsed_s + _DRAIN_LIMIT_S
+            return Drain() if elapsed_s < self._drain_until_s else Stop()
+        return Stop() if self.ending else None
 
     @contextmanager
     def catching_interrupts(self) -> Iterator[None]:
