@@ -37,8 +37,7 @@ class Loop:
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job, self._channel, spec = job, channel, job.spec
         slots = SharedSlots(*job.slots_pipe) if job.slots_pipe else None
-        sequences = job.target.api.startswith("kserve")
-        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, slots, sequences)
+        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, slots, job.target.is_tensor)
         self._transport = _open_transport(job, self._pacer.seats, self._landed)
         self._bodies = Bodies(job, self._pacer, self._transport.frame)
         self._replies: dict[int, list[str]] = {}

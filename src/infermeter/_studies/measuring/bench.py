@@ -27,7 +27,7 @@ from infermeter._studies.measuring.recorder import Recorder, Watch
 from infermeter._studies.measuring.session import Session
 from infermeter._studies.preflight import kserve
 from infermeter._studies.preflight.preparation import Preparation
-from infermeter._telemetry.monitor import Monitor
+from infermeter._telemetry.under_load.monitor import Monitor
 
 
 class Bench:
@@ -120,7 +120,7 @@ class Bench:
         )
 
     def _statistics(self) -> dict[str, int] | None:
-        return kserve.statistics(self.target) if self.preparation.tensors else None
+        return kserve.statistics(self.target) if self.target.is_tensor else None
 
     def _spend(self, input_tokens: int, output_tokens: int) -> None:
         self.input_tokens += input_tokens

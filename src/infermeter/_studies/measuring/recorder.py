@@ -120,7 +120,6 @@ class Recorder:
             yield
         except OSError as error:
             self.write_error, self.ending = error, "failed"
-            self._folder.release_reserve()
 
     def _progress(self, in_flight: int) -> Progress:
         spec, counts = self._measurement.spec, self.tally.counts

@@ -16,7 +16,7 @@ from infermeter._model.note import Note
 from infermeter._model.progress import Listener
 from infermeter._model.result import Point, Result
 from infermeter._model.spec import Measurement, Spec
-from infermeter._model.units import parse_count
+from infermeter._model.units import flag_name, parse_count
 from infermeter._store.folder import ResultFolder, read_measured, read_outline
 from infermeter._studies.outline import new_result
 
@@ -142,7 +142,7 @@ def _check_same_job(earlier: Result, now: Result, folder: Path) -> None:
     differing = [name for name in names if earlier.flags.get(name) != now.flags.get(name)]
     arguments = [(result.command or "").partition(" --")[0] for result in (earlier, now)]
     if differing or arguments[0] != arguments[1]:
-        what = ", ".join(f"--{name.replace('_', '-')}" for name in differing) or "its first words"
+        what = ", ".join(map(flag_name, differing)) or "its first words"
         raise InputError(
             f"--resume: the job in {folder} differs from this one in {what}. It was:\n  {earlier.command}\n"
             "Repeat that command with --resume, or choose another --out."
