@@ -8,6 +8,7 @@ import jinja2
 from markupsafe import Markup
 from msgspec import structs
 
+from infermeter._io.whole_file import whole_file
 from infermeter._model.comparison import Comparison
 from infermeter._model.escaping import printable
 from infermeter._model.figures import FIGURES
@@ -61,7 +62,8 @@ def write_html(
         doubts=_doubts(comparisons),
         definitions=_definitions(results),
     )
-    path.write_text(page, encoding="utf-8")
+    with whole_file(path) as file:
+        file.write(page.encode())
 
 
 def _findings(comparisons: Sequence[Comparison]) -> list[str]:

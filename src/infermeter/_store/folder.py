@@ -4,64 +4,68 @@ import contextlib
 import itertools
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
 
 import msgspec
 from msgspec import structs
 
 from infermeter._io.text import read_json
+from infermeter._io.whole_file import whole_file
 from infermeter._model.errors import InputError
 from infermeter._model.note import Note
 from infermeter._model.record import Record
 from infermeter._model.result import SCHEMA_VERSION, Point, Result
 from infermeter._model.spec import Measurement
+from infermeter._store.versioned import NewerFormatError, convert, read_versioned
 
-T = TypeVar("T")
 RESULT, RECORDS, MEASUREMENTS, OUTLINE = "result.json", "records.jsonl", "measurements", "measurements/outline.json"
-_RESERVE, _RESERVE_BYTES = ".reserve", 4 << 20
+# Files of zeros that hold disk space for what is still to be written once the disk is full.
+_SUMMARY_RESERVE, _MEASUREMENT_RESERVE = ".reserve-summary", ".reserve-measurement"
+_RESERVE_BYTES = {_SUMMARY_RESERVE: 3 << 20, _MEASUREMENT_RESERVE: 1 << 20}
+_LEAST_FREE_BYTES = 32 << 10
 
 
 class ResultFolder:
-    def __init__(self, path: Path, *, made: bool = False, vacant: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
+        """A folder as it is, such as that of a job to resume. A new job takes `create`."""
         self.path = path
-        self._made, self._vacant = made, made or vacant
+        self._new_job = self._made_here = False
         self._encoder = msgspec.json.Encoder()
 
     @classmethod
     def create(cls, out: Path | None, job: str) -> "ResultFolder":
-        """Refuses a folder that holds a result. Without `out`, a new one under results/."""
-        stem = f"results/{time.strftime('%Y%m%d-%H%M%S')}-{job}"
-        numbered = (Path(stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
-        for path in [Path(out)] if out else numbered:
-            if out and any(os.path.exists(path / name) for name in (RESULT, RECORDS, OUTLINE)):
-                raise _taken(path)
-            try:
-                path.mkdir(parents=True)
-                return cls(path, made=True)
-            except FileExistsError:
-                if out and os.path.isdir(path) and os.access(path, os.W_OK):
-                    return cls(path, vacant=True)
-                if out or not os.path.isdir(path):
-                    raise InputError(f"{path} is not a folder that can be written. Choose another --out.") from None
-            except OSError as error:
-                raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
-        raise AssertionError
+        """Refuses a folder that holds a result or has no room for one. Without `out`, a new one under results/."""
+        if out and any(os.path.exists(Path(out, name)) for name in (RESULT, RECORDS, OUTLINE)):
+            raise _taken(out)
+        folder = cls(Path(out or "results"))
+        folder._new_job, folder._made_here = True, not (out and os.path.exists(out))
+        try:
+            if os.path.lexists(folder.path) and not folder.path.is_dir():
+                raise InputError(f"{folder.path} is not a folder that can be written. Choose another --out.")
+            folder.path.mkdir(parents=True, exist_ok=True)
+            if not out:
+                folder.path = _new_folder_in(folder.path, job)
+            with tempfile.TemporaryFile(dir=folder.path) as trial:
+                trial.write(bytes(_LEAST_FREE_BYTES))
+        except OSError as error:
+            folder.discard_if_empty()
+            raise InputError(f"Cannot write to {folder.path}: {error.strerror}. Choose another --out.") from None
+        return folder
 
     def begin(self) -> None:
-        """Before the first load. Also holds back disk space for the summary."""
+        """Before the first load."""
         try:
-            (self.path / RECORDS).touch(exist_ok=not self._vacant)
+            (self.path / RECORDS).touch(exist_ok=not self._new_job)
         except FileExistsError:  # another job with the same --out got here first
             raise _taken(self.path) from None
         (self.path / MEASUREMENTS).mkdir(exist_ok=True)
-        with (self.path / RECORDS).open("ab") as records:
-            if records.tell() and not _ends_with_newline(self.path / RECORDS):
-                records.write(b"\n")
-        with contextlib.suppress(OSError):
-            (self.path / _RESERVE).write_bytes(bytes(min(_RESERVE_BYTES, shutil.disk_usage(self.path).free // 3)))
+        _end_last_line(self.path / RECORDS)
+        for name, size in _RESERVE_BYTES.items():
+            with contextlib.suppress(OSError):
+                (self.path / name).write_bytes(bytes(min(size, shutil.disk_usage(self.path).free // 3)))
 
     def append(self, records: list[Record]) -> None:
         """All or nothing, so that a full disk leaves no half line."""
@@ -78,29 +82,64 @@ class ResultFolder:
         self._write(OUTLINE, structs.replace(result, points=[]).to_dict())
 
     def save_measurement(self, measurement: Measurement) -> None:
-        self._write(f"{MEASUREMENTS}/{measurement.number}.json", measurement)
+        self._write(f"{MEASUREMENTS}/{measurement.number}.json", measurement, _MEASUREMENT_RESERVE)
 
     def save(self, result: Result) -> None:
+        self._write(RESULT, result.to_dict(), _SUMMARY_RESERVE)
         self.release_reserve()
-        self._write(RESULT, result.to_dict())
         if result.complete and (self.path / OUTLINE).exists():
-            self.save_outline(result)
+            with contextlib.suppress(OSError):  # it only serves to rebuild the summary, which is safe now
+                self.save_outline(result)
 
     def release_reserve(self) -> None:
-        (self.path / _RESERVE).unlink(missing_ok=True)
+        for name in _RESERVE_BYTES:
+            (self.path / name).unlink(missing_ok=True)
 
     def discard_if_empty(self) -> None:
-        if self._made:
+        if self._made_here:
             with contextlib.suppress(OSError):
                 self.path.rmdir()
 
-    def _write(self, name: str, document: object) -> None:
-        draft = self.path / f"{name}.{os.getpid()}.part"
+    def _write(self, name: str, document: object, reserve: str | None = None) -> None:
+        """On a full disk, into the reserve itself: freed space would go to whichever program is filling the disk."""
+        path, content = self.path / name, to_json(document)
         try:
-            draft.write_bytes(to_json(document))
-            draft.replace(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+            _write_whole(path, content)
+        except OSError:
+            if reserve is None:
+                raise
+            try:
+                with (self.path / reserve).open("r+b") as file:
+                    file.write(content)
+                    file.truncate()
+                (self.path / reserve).replace(path)
+            except OSError:  # too small, or the file system never writes in place
+                (self.path / reserve).unlink(missing_ok=True)
+                _write_whole(path, content)
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
+
+
+def _new_folder_in(parent: Path, job: str) -> Path:
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{job}"
+    path, numbers = parent / name, itertools.count(2)
+    while True:
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            path = parent / f"{name}-{next(numbers)}"
+
+
+def _end_last_line(path: Path) -> None:
+    """A crash may have cut it short, and the next record must not join it."""
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read() not in (b"", b"\n"):
+            file.write(b"\n")
 
 
 def _taken(path: Path) -> InputError:
@@ -118,15 +157,15 @@ def load_result(path: Path) -> Result:
     if not os.path.isfile(folder / OUTLINE):
         if os.path.isdir(path) and not os.path.exists(path / RESULT):
             raise InputError(f"{path} holds no result. Give the folder that a run wrote, or its {RESULT}.")
-        return _decode_result(path / RESULT if os.path.isdir(path) else path)
+        return _read_result(path / RESULT if os.path.isdir(path) else path)
     try:
-        result = _decode_result(folder / RESULT)
+        result = _read_result(folder / RESULT)
         if result.complete or not _is_behind(result, folder):
             return result
-    except _NewerFormatError:
+    except NewerFormatError:
         raise
     except InputError:
-        pass
+        pass  # missing or damaged
     result = _rebuild(folder)
     with contextlib.suppress(OSError):
         ResultFolder(folder).save(result)
@@ -135,7 +174,7 @@ def load_result(path: Path) -> Result:
 
 def read_outline(folder: Path) -> Result | None:
     """What was known when the folder's job began; None if none began there."""
-    return _decode_result(folder / OUTLINE) if os.path.isfile(folder / OUTLINE) else None
+    return _read_result(folder / OUTLINE) if os.path.isfile(folder / OUTLINE) else None
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -151,7 +190,7 @@ def read_records(path: Path) -> Iterator[Record]:
 
 def read_measurements(folder: Path) -> list[Measurement]:
     files = [file for file in (folder / MEASUREMENTS).glob("*.json") if file.stem.isdigit()]
-    return [_convert(read_json(file), Measurement, file) for file in sorted(files, key=lambda file: int(file.stem))]
+    return [convert(read_json(file), Measurement, file) for file in sorted(files, key=lambda file: int(file.stem))]
 
 
 def read_measured(folder: Path) -> list[tuple[Measurement, Point]]:
@@ -173,34 +212,16 @@ def read_measured(folder: Path) -> list[tuple[Measurement, Point]]:
     ]
 
 
-class _NewerFormatError(InputError):
-    pass
-
-
-def _decode_result(file: Path) -> Result:
-    document = read_json(file)
-    version = document.get("schema_version") if isinstance(document, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{file} is not an infermeter result. For another tool's file, use `infermeter import`.")
-    if version > SCHEMA_VERSION:
-        raise _NewerFormatError(
-            f"{file} has format version {version}; this infermeter reads up to {SCHEMA_VERSION}. Upgrade infermeter."
-        )
-    return _convert({"job": "run"} | document, Result, file)
-
-
-def _convert(document: Any, shape: type[T], file: Path) -> T:
-    try:
-        return msgspec.convert(document, shape)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{file} is damaged: {error}.") from None
+def _read_result(file: Path) -> Result:
+    otherwise = "is not an infermeter result. For another tool's file, use `infermeter import`."
+    return read_versioned(file, Result, "schema_version", SCHEMA_VERSION, otherwise=otherwise, job="run")
 
 
 def _rebuild(folder: Path) -> Result:
     from infermeter._metrics.pareto import mark_fronts
     from infermeter._metrics.repeats import gather
 
-    outline, measured = _decode_result(folder / OUTLINE), read_measured(folder)
+    outline, measured = _read_result(folder / OUTLINE), read_measured(folder)
     latest = {msgspec.json.encode(measurement.spec): point for measurement, point in measured}  # after a --resume
     points = gather(list(latest.values()))
     note = Note("rebuilt", "The summary was rebuilt from the records. Requests in flight at a crash count as unsent.")
@@ -215,13 +236,7 @@ def _rebuild(folder: Path) -> Result:
 
 def _is_behind(result: Result, folder: Path) -> bool:
     """Copying a folder shuffles its files' times, so they count only where records can have followed the summary."""
-    resumed = _decode_result(folder / OUTLINE).created != result.created
+    resumed = _read_result(folder / OUTLINE).created != result.created
     if not (resumed or any(note.code == "rebuilt" for note in result.warnings)) or not (folder / RECORDS).exists():
         return False
     return (folder / RECORDS).stat().st_mtime_ns > (folder / RESULT).stat().st_mtime_ns
-
-
-def _ends_with_newline(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() == b"\n"

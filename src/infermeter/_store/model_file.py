@@ -3,27 +3,16 @@
 import os
 from pathlib import Path
 
-import msgspec
-
-from infermeter._io.text import read_json
+from infermeter._io.whole_file import whole_file
 from infermeter._model.errors import InputError
 from infermeter._model.fitted import FORMAT_VERSION, Fitted
 from infermeter._store.folder import to_json
+from infermeter._store.versioned import read_versioned
 
 
 def load_model(path: Path) -> Fitted:
-    document = None if os.path.isdir(path) else read_json(path)
-    version = document.get("model_format") if isinstance(document, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path} is not a fitted model. Make one with: infermeter fit RESULT --out MODEL.json")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}; this infermeter reads up to {FORMAT_VERSION}. Upgrade infermeter."
-        )
-    try:
-        return msgspec.convert(document, Fitted)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path} is damaged: {error}. Run `infermeter fit` again.") from None
+    otherwise = "is not a fitted model. Make one with: infermeter fit RESULT --out MODEL.json"
+    return read_versioned(path, Fitted, "model_format", FORMAT_VERSION, otherwise=otherwise)
 
 
 def check_model_path(path: Path) -> None:
@@ -40,6 +29,7 @@ def check_model_path(path: Path) -> None:
 def save_model(model: Fitted, path: Path) -> None:
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(to_json(model))
+        with whole_file(Path(path)) as file:
+            file.write(to_json(model))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
