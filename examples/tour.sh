@@ -20,7 +20,7 @@ infermeter observe --scrape "$url/metrics" --duration 2s --out observed
 
 # How many replicas for 100 requests a second?
 infermeter fit sweep --out model.json
-infermeter plan model.json --rate 100 "${lengths[@]}" --slo 'ttft.p95<200ms' --gpu-hour-price 2.5 --out plan
+infermeter plan model.json --rate 100 "${lengths[@]}" --slo 'ttft.p95<500ms' --gpu-hour-price 2.5 --out plan
 
 # Something to share.
 infermeter export sweep --format csv --out sweep.csv

@@ -4,28 +4,16 @@ import os
 from pathlib import Path
 from typing import Unpack
 
-from infermeter._model.errors import InfermeterError, InputError, MeasurementError
+from infermeter._model.errors import InfermeterError, InputError, MeasurementError  # noqa: F401  (public)
 from infermeter._model.flags import CapacityFlags, FolderFlags, RunFlags
 from infermeter._model.given import checked_flags
 from infermeter._model.observe import ObserveFlags
 from infermeter._model.progress import Listener
-from infermeter._model.result import Point, Result
+from infermeter._model.result import Point, Result  # noqa: F401  (public)
 from infermeter._store import folder
 from infermeter._studies import observe as _observe
 from infermeter._studies import run as _run
 from infermeter._studies.capacity import job as _capacity
-
-__all__ = [
-    "InfermeterError",
-    "InputError",
-    "MeasurementError",
-    "Point",
-    "Result",
-    "capacity",
-    "load_result",
-    "observe",
-    "run",
-]
 
 
 class _ObserveFlags(ObserveFlags, FolderFlags, total=False):

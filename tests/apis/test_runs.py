@@ -7,7 +7,7 @@ from infermeter._server.launch import simulated_server
 from tests import mock
 from tests.apis.replies import encoded, samples, wav
 
-QUICK = ("--requests", 4, "--warmup", 0, "--json")
+QUICK = ("--requests", 4, "--warmup", 0, "--seed", 1, "--json")
 SPEAK = '{"modalities": ["text", "audio"], "audio": {"format": "%s"}}'
 
 
@@ -80,14 +80,14 @@ def test_compressed_audio_without_the_extra_is_refused_before_the_load(cli, tmp_
     assert (ran.status, "'audio' extra" in ran.stderr, len(server.posts)) == (2, True, 0 if flags else 1)
 
 
-def test_messages_names_its_version_and_drops_what_the_api_refuses(cli):
+def test_messages_names_its_version_and_drops_what_the_api_refuses(command):
     def reply(request):
         if "ignore_eos" in request.json:
             return mock.whole({"type": "error", "error": {"message": "Extra inputs are not permitted"}}, 400)
         return mock.whole({"content": [{"text": "a"}], "stop_reason": "max_tokens", "usage": {"output_tokens": 1}})
 
     with mock.Mock(reply) as server:
-        ran = cli("run", server.url, *QUICK, "--api", "messages", "--api-key", "dummy-key")
+        ran = command("run", server.url, *QUICK, "--api", "messages", "--api-key", "dummy-key")
     assert ran.point["requests"]["ok"] == 4
     for request in (server.gets[0], server.posts[-1]):
         assert (request.headers["anthropic-version"], request.headers["x-api-key"]) == ("2023-06-01", "dummy-key")

@@ -132,7 +132,8 @@ def test_a_cached_template_or_intended_prefix_is_no_surprise(fields):
 
 
 def test_too_few_samples_names_the_percentiles():
-    assert "p95, p99" in warnings(point_of(in_turn(12)))["few_samples"]
+    assert "decide p95, p99. p95 needs 20" in warnings(point_of(in_turn(12)))["few_samples"]
+    assert "With 50 successful requests, the slowest one or two decide p99." in str(warnings(point_of(in_turn(50))))
 
 
 def test_latency_that_never_settles_is_given_with_a_reason():

@@ -77,6 +77,13 @@ def test_rules(text, key, bound):
     assert (parse_rule(text).key, parse_rule(text).bound) == (key, pytest.approx(bound))
 
 
+@pytest.mark.parametrize(
+    ("statistic", "percent"), [(".min", 0), (".p99.9", 99.9), (".max", 100), (".mean", None), ("", None)]
+)
+def test_a_statistic_as_a_percentile(statistic, percent):
+    assert parse_rule(f"ttft{statistic}<1s").percent == percent
+
+
 @given(
     st.lists(
         st.sampled_from([*"019.,:x-<>%eé ", "ms", "h", "ttft", "errors", "p95", "inf", "nan", "1e999"]), max_size=8

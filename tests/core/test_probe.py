@@ -41,8 +41,8 @@ def refusing(*fields, status=400):
 def test_refused_fields_are_left_out(refused, length_field, status):
     probe = probed(refusing(*refused, status=status))
     dialect = probe.target.dialect
-    assert (dialect.length_fields, dialect.ignore_eos, dialect.stream_options) == (
-        (length_field,),
+    assert (dialect.length_field, dialect.ignore_eos, dialect.stream_options) == (
+        length_field,
         "ignore_eos" not in refused,
         "stream_options" not in refused,
     )
@@ -54,8 +54,8 @@ def test_refused_fields_are_left_out(refused, length_field, status):
 )
 def test_the_length_field_that_is_honoured_wins(works, ignored):
     probe = probed(lambda request: tokens(request.json.get(works, 1000)))
-    assert (probe.target.dialect.length_fields, probe.fields[works], probe.fields[ignored]) == (
-        (works,),
+    assert (probe.target.dialect.length_field, probe.fields[works], probe.fields[ignored]) == (
+        works,
         "honoured",
         "ignored",
     )
@@ -108,4 +108,4 @@ def test_it_waits_for_a_server_that_is_loading():
 
 def test_a_model_that_stops_early_does_not_hide_which_limit_works():
     probe = probed(lambda request: tokens(min(5, request.json.get("max_completion_tokens", 5)), finish="stop"))
-    assert (probe.fields["max_tokens"], probe.target.dialect.length_fields) == ("accepted", ("max_completion_tokens",))
+    assert (probe.fields["max_tokens"], probe.target.dialect.length_field) == ("accepted", "max_completion_tokens")

@@ -3,18 +3,26 @@
 import itertools
 import signal
 import threading
+import time
 
 import pytest
 
 from infermeter._cli.output import exit_status
 from infermeter._model.errors import InputError
+from infermeter._model.load import Load
 from infermeter._model.progress import Listener
+from infermeter._model.record import Record
+from infermeter._model.sweep import Budget
 from infermeter._store.folder import load_result
 from infermeter._studies.capacity.job import capacity
+from infermeter._studies.measuring.bench import Bench
+from infermeter._studies.measuring.budget import Meter
+from infermeter._studies.measuring.sweep import backlog_s
 from infermeter._studies.run import run
-from tests.mock import CLOSE, Mock, obliging, tokens, whole
+from tests.mock import CLOSE, Mock, delta, ending, obliging, stream, tokens, whole
+from tests.sweeps import made
 
-SMALL = {"no_probe": True, "model": "m", "input_tokens": 50, "output_tokens": 3, "warmup": 0}
+SMALL = {"no_probe": True, "model": "m", "input_tokens": 50, "output_tokens": 3, "warmup": 0, "seed": 1}
 
 
 @pytest.fixture
@@ -45,19 +53,35 @@ def spent(mock):
     return sum(len(prompt(post).split()) + post.json.get("max_tokens", 16) for post in mock.posts)
 
 
-def shedding(seats, status):
-    def reply(request):
-        with lock:
-            admitted = free[0] > 0
-            free[0] -= admitted
-        if admitted:
-            threading.Event().wait(0.1)
-            with lock:
-                free[0] += 1
-        return tokens(3) if admitted else whole({"error": "busy"}, status)
+class Seats:
+    """Refuses what finds no free seat, and works on through a hang-up. The clock decides no request's fate."""
 
-    free, lock = [seats], threading.Lock()
-    return reply
+    def __init__(self, count, status, monkeypatch):
+        self.count, self.status, self.changed = count, status, threading.Condition()
+        self.taken = self.refusals_due = 0
+        self.taken_at_starts = []
+        measure = Bench.measure
+
+        def measure_noted(bench, spec, *rest):
+            self.taken_at_starts.append(self.taken)
+            self.refusals_due = 5 if spec.load.level > count else 0
+            return measure(bench, spec, *rest)
+
+        monkeypatch.setattr(Bench, "measure", measure_noted)
+
+    def __call__(self, request):
+        with self.changed:
+            if self.taken == self.count:
+                self.refusals_due -= 1
+                self.changed.notify_all()
+                return whole({"error": "busy"}, self.status)
+            self.taken += 1
+            overloaded = self.refusals_due > 0
+            self.changed.wait_for(lambda: self.refusals_due <= 0, timeout=60)
+        time.sleep(0.2 if overloaded else 0)  # so that the level is abandoned while these are open
+        with self.changed:
+            self.taken -= 1
+        return tokens(3)
 
 
 def test_no_point_repeat_or_run_replays_a_prompt_unless_the_seed_is_given(job):
@@ -67,18 +91,22 @@ def test_no_point_repeat_or_run_replays_a_prompt_unless_the_seed_is_given(job):
 
     seen, flags = set(), {"concurrency": "1,2", "repeats": 2, "requests": 4, "warmup": 1, "input_tokens": 200}
     with Mock(remembering) as mock:
-        first, second = job(run, mock, **flags), job(run, mock, **flags)
+        first, second = job(run, mock, **flags, seed=None), job(run, mock, **flags, seed=None)
         assert len(seen) == len(mock.posts) == 40
         replayed = job(run, mock, **flags, seed=first.seed)
     assert [point.figure("cached_share") for point in second.points + replayed.points] == [0, 0, 1, 1]
     assert ("prefix_cache_hit" in codes(second), "prefix_cache_hit" in codes(replayed)) == (False, True)
 
 
-def test_latency_that_never_settles_still_gives_figures_with_their_spread(job):
-    with Mock(lambda request: tokens(3, first=0.3 if request.number // 3 % 2 else 0.002)) as mock:
+def test_repeats_that_disagree_still_give_figures_with_their_spread(job):
+    def reply(request):
+        return stream(delta(content="a"), ending(10**6 if request.number // 3 == 1 else 1))
+
+    with Mock(reply) as mock:
         result = job(run, mock, concurrency=3, requests=3, repeats=3)
     (point,) = result.points
-    assert point.spread["e2e_ms.p50"].min <= point.figure("e2e_ms.p50") < 300 <= point.spread["e2e_ms.p50"].max
+    spread = point.spread["total_output_tokens"]
+    assert (spread.min, point.figure("total_output_tokens"), spread.max) == (3, 3, 3 * 10**6)
     assert ("unstable" in codes(result), exit_status(result)) == (True, 0)
 
 
@@ -122,21 +150,32 @@ def test_a_server_that_dies_ends_the_sweep_and_leaves_the_finished_points(job):
     assert ("aborted" in codes(result), exit_status(result)) == (True, 1)
 
 
-def test_a_sweep_stops_rising_on_request(job):
-    with Mock(shedding(2, 503)) as mock:
+def test_a_sweep_stops_rising_on_request(job, monkeypatch):
+    with Mock(Seats(2, 503, monkeypatch)) as mock:
         result = job(run, mock, burst="1,2,8,16", repeats=2, stop_if=["errors>20%"])
     assert [(point.load.level, point.requests.sent) for point in result.points] == [(1, 2), (2, 4), (8, 8)]
     assert ("stopped_early" in codes(result), result.complete) == (True, True)
 
 
 @pytest.mark.parametrize(("status", "rule", "limit"), [(503, "e2e.p95<20s", "slo"), (429, "e2e.mean<20s", "quota")])
-def test_failures_count_against_the_slo_and_a_quota_is_named(job, status, rule, limit):
-    with Mock(shedding(8, status)) as mock:
+def test_failures_count_against_the_slo_and_a_quota_is_named(job, monkeypatch, status, rule, limit):
+    with Mock(Seats(8, status, monkeypatch)) as mock:
         result = job(capacity, mock, slo=[rule], requests=24, min_level=4)
     assert (result.capacity.level, result.capacity.limit, exit_status(result)) == (8, limit, 0)
     assert levels(result) == [4, 8, 9, 10, 12, 16]
     assert [point.slo.met for point in result.points] == [True] * 2 + [False] * 4
     assert ("quota" in [note.code for note in result.findings]) is (status == 429)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_abandoned_level_leaves_the_server_idle_for_the_next(job, monkeypatch, workers):
+    with Mock(seats := Seats(2, 503, monkeypatch)) as mock:
+        flags = {"concurrency": 3, "output_tokens": "3,4", "requests": 10**5, "workers": workers}
+        result = job(run, mock, **flags, stop_if=["errors>0%"])
+    assert seats.taken_at_starts == [0, 0]
+    for point in result.points:
+        assert (point.complete, point.requests.cancelled) == (False, 0)
+        assert point.requests.ok >= 2
 
 
 @pytest.mark.parametrize(
@@ -153,7 +192,8 @@ def test_no_capacity_is_claimed_where_none_was_found(job, flags, status):
     assert (result.capacity.level, exit_status(result), result.findings[0].code) == (None, status, "no_capacity")
 
 
-def test_each_client_has_its_own_connection_and_the_worst_is_told(job):
+def test_each_client_has_its_own_connection_and_the_worst_is_told(job, monkeypatch):
+    monkeypatch.setattr("infermeter._studies.capacity.trial.queue_growth", lambda *_: None)  # a pause looks like one
     with Mock() as mock:
         result = job(capacity, mock, client_rate=5, min_level=3, max_level=3, requests=6, repeats=1, slo=["e2e<20s"])
     assert (result.capacity.limit, len({post.connection for post in mock.posts})) == ("max_level", 3)
@@ -192,10 +232,24 @@ def test_a_larger_budget_resumes_and_an_ample_one_changes_nothing(job, tmp_path)
 
 
 def test_a_server_that_overruns_the_asked_length_is_stopped_too(job):
-    with Mock(lambda request: tokens(200, first=0.05, prompt=50)) as mock:
+    """Twenty replies use the budget up. The next one hangs, so the job has all the time it needs to notice."""
+    with Mock(lambda request: tokens(200, first=60.0 * (request.number == 20), prompt=50)) as mock:
         result = job(run, mock, concurrency=1, requests=1000, budget_tokens=5000)
     assert "budget" in codes(result)
-    assert len(mock.posts) < 30
+    assert len(mock.posts) <= 21
+
+
+def test_the_meter_stops_while_the_requests_still_open_fit_the_budget():
+    meter = Meter(Budget(tokens=5000), 1.0, None, Load(shape="concurrency", level=1))
+    record = Record(index=0, status="ok", sent_us=0, end_us=10**6, output_tokens=250, asked_output_tokens=3)
+    assert next(count for count in range(1, 99) if meter(record)) == 17
+
+
+def test_the_wait_after_hang_ups_goes_by_the_last_pace_that_the_server_showed():
+    served = made.point(metrics={"request_rps": 4, "e2e_ms": {"min": 500}})
+    timed_out = made.point(ok=0, failed=10, errors={"timeout": 10}, metrics={"request_rps": 0})
+    assert backlog_s(timed_out, [served, timed_out]) == pytest.approx(1.2 * 10 / 4 + 0.5)
+    assert backlog_s(timed_out, [timed_out]) == 0
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from infermeter._model.record import Record
 from infermeter._simulator.simulate import simulate
 from infermeter._studies.capacity.job import at_level
 from infermeter._studies.capacity.search import answer, find_capacity
-from infermeter._studies.capacity.trial import Hopeless, judge
+from infermeter._studies.capacity.trial import judge
+from infermeter._studies.measuring.hopeless import Hopeless
 from tests.sweeps.made import spec
 
 EIGHT_SLOTS = Profile(max_seqs=8, step_ms=10, sequence_ms=0, prefill_ms=0)  # 100 ms for 10 tokens

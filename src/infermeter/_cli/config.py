@@ -36,25 +36,26 @@ def with_config(app: App, words: list[str]) -> list[str]:
     if not name or len(places) > 1:
         raise InputError("--config takes one YAML file.")
     arguments = arguments_by_key(app)
-    settings = read_settings(read_yaml(Path(name)) or {}, arguments, name)
+    settings = _read_settings(read_yaml(Path(name)) or {}, arguments, name)
     given = _given(rest, arguments)
     for alternatives in _ALTERNATIVES:
         if given & alternatives and not given & alternatives & settings.keys():
             given |= alternatives | (_LOAD_DETAILS if "rate" in alternatives else set())
     kept = {key: value for key, value in settings.items() if key not in given}
-    return to_words(kept, arguments, name) + rest
+    return _to_words(kept, arguments, name) + rest
 
 
-def read_settings(document: object, arguments: dict[str, Argument], place: str) -> dict[str, Any]:
+def _read_settings(document: object, arguments: dict[str, Argument], place: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{place} must hold flags as `name: value` lines, such as `concurrency: 8`.")
     settings = {_key(str(key)): value for key, value in document.items() if value is not None and key != "$schema"}
-    for key in settings.keys() - arguments.keys():
-        raise unknown(f"key in {place}:", key, arguments)
+    for key in settings:
+        if key not in arguments:
+            raise unknown(f"key in {place}:", key, arguments)
     return settings
 
 
-def to_words(settings: dict[str, Any], arguments: dict[str, Argument], place: str) -> list[str]:
+def _to_words(settings: dict[str, Any], arguments: dict[str, Argument], place: str) -> list[str]:
     words = []
     for key, value in settings.items():
         argument = arguments[key]
@@ -62,7 +63,8 @@ def to_words(settings: dict[str, Any], arguments: dict[str, Argument], place: st
         if argument.is_flag():
             if not isinstance(value, bool):
                 raise InputError(f"{place}: {key} is a switch, so it takes true or false.")
-            words += [name] * value
+            if value:
+                words.append(name)
             continue
         try:
             items = [str(item) for item in (as_items(value) if _repeats(argument.hint) else [as_one(value)])]

@@ -33,7 +33,7 @@ def listening() -> AbstractContextManager[Listener]:
 
 def present(result: "Result", folder: "ResultFolder", *, json: bool = False) -> int:
     from infermeter._report.html import write_html
-    from infermeter._report.terminal import show, show_warnings
+    from infermeter._report.terminal import show, show_ending, show_warnings
     from infermeter._store.folder import to_json
 
     try:
@@ -42,11 +42,14 @@ def present(result: "Result", folder: "ResultFolder", *, json: bool = False) -> 
         print(f"The HTML report could not be written: {error.strerror}.", file=sys.stderr)
     if json:
         sys.stdout.buffer.write(to_json(result.to_dict()))
+        sys.stdout.flush()
+        show_warnings(result)
     else:
         show(result)
-    sys.stdout.flush()
-    show_warnings(result)
-    print(f"Saved in {folder.path}", file=sys.stderr)
+        sys.stdout.flush()
+        show_ending(result)
+    if all(note.code != "not_saved" for note in result.warnings):
+        print(f"Saved in {folder.path}", file=sys.stderr)
     return exit_status(result)
 
 

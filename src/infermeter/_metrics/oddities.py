@@ -4,7 +4,7 @@ from collections import Counter
 
 from infermeter._model.record import Record
 
-_TEMPLATE_TOKENS = 32  # a chat template's opening is cached by design
+TEMPLATE_TOKENS = 32  # a chat template's opening is cached by design
 _BUNCHED_GAP_US = 100
 _HELD_US = 20_000
 
@@ -37,7 +37,7 @@ class Oddities:
             self.counts["input_asked"] += record.asked_input_tokens
             self.counts["input_counted"] += tokens
         unasked = (record.cached_tokens or 0) - record.shared_tokens
-        if not record.turn and (unasked > max(_TEMPLATE_TOKENS, 0.1 * tokens) or unasked > 0.9 * tokens):
+        if not record.turn and (unasked > max(TEMPLATE_TOKENS, 0.1 * tokens) or unasked > 0.9 * tokens):
             self.counts["cached_unasked"] += unasked
 
     def _add_output(self, record: Record, tokens: int) -> None:

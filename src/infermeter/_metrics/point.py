@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from infermeter._metrics.charts import charts
-from infermeter._metrics.diagnosis_traffic import foreign_traffic
+from infermeter._metrics.foreign_traffic import foreign_traffic
 from infermeter._metrics.tally import Tally
 from infermeter._metrics.validity import client_faults
 from infermeter._metrics.warnings import load_warnings, reply_warnings

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from infermeter._metrics.slo import all_met
+from infermeter._metrics.slo import all_met, attains
 from infermeter._metrics.statistics import interval
 from infermeter._model.figures import FIGURES
 from infermeter._model.note import Note
@@ -118,7 +118,7 @@ def _verdict(points: list[Point], valid: bool | None) -> SloVerdict | None:
     rules = [_rule_verdict(repeats, weights, required) for repeats in by_rule]
     met = [rule.met for rule in rules]
     if (attainment := _pooled([verdict.attainment for verdict in verdicts], weights)) is not None:
-        met.append(attainment >= required - 1e-12)
+        met.append(attains(attainment, required))
     goodputs = [verdict.goodput_rps for verdict in verdicts if verdict.goodput_rps is not None]
     return structs.replace(
         verdicts[0],
@@ -138,7 +138,7 @@ def _rule_verdict(repeats: Sequence[RuleVerdict], weights: list[int], required: 
         value = median(values) if values else None
     if value is None:
         return first
-    met = value >= required - 1e-12 if first.per_request else parse_rule(first.rule).holds(value)
+    met = attains(value, required) if first.per_request else parse_rule(first.rule).holds(value)
     return structs.replace(first, met=met, value=None if value == math.inf else value)
 
 

@@ -29,6 +29,11 @@ def all_met(verdicts: list[bool | None]) -> bool | None:
     return False if False in verdicts else None if None in verdicts else True
 
 
+def attains(share: float, required: float) -> bool:
+    """Rounding must not fail a share that is exactly enough."""
+    return share >= required - 1e-12
+
+
 class Judge:
     def __init__(self, slo: Slo) -> None:
         self._slo = slo
@@ -36,12 +41,12 @@ class Judge:
         self._delayed = {r.metric: Samples() for r in slo.rules if r.statistic and r.metric in FROM_THE_PLAN}
         self._applied: Counter[Rule] = Counter()
         self._broke: Counter[Rule] = Counter()
-        self.ok = self.good = self.failed = self.gave_up = 0
+        self._ok = self._good = self._failed = self._gave_up = 0
 
     def add(self, record: Record, values: Mapping[str, float]) -> None:
         if record.status != "ok":
-            self.failed += record.status == "failed"
-            self.gave_up += record.error == "gave_up"
+            self._failed += record.status == "failed"
+            self._gave_up += record.error == "gave_up"
             return
         for metric, samples in self._delayed.items():
             if (value := judged_value(metric, record, values)) is not None:
@@ -53,8 +58,8 @@ class Judge:
                 if not rule.holds(value):
                     self._broke[rule] += 1
                     good = False
-        self.ok += 1
-        self.good += good
+        self._ok += 1
+        self._good += good
 
     def verdict(self, samples: Mapping[str, Samples], metrics: Mapping[str, Any]) -> SloVerdict | None:
         if not self._slo.rules:
@@ -63,26 +68,26 @@ class Judge:
         verdicts = [rule.met for rule in rules]
         attainment = goodput = None
         if self._each and all(rule.met is not None for rule in rules if rule.per_request):
-            attainment = self.good / self._judged
-            goodput = self.good / metrics["duration_s"] if metrics.get("duration_s") else None
-            verdicts.append(attainment >= self._slo.attainment - 1e-12)
+            attainment = self._good / self._judged
+            goodput = self._good / metrics["duration_s"] if metrics.get("duration_s") else None
+            verdicts.append(attains(attainment, self._slo.attainment))
         required = self._slo.attainment if self._each else None
         met = all_met(verdicts)
         return SloVerdict(met=met, attainment=attainment, required=required, goodput_rps=goodput, rules=rules)
 
     @property
     def _judged(self) -> int:
-        return self.ok + self.failed + self.gave_up
+        return self._ok + self._failed + self._gave_up
 
     def _rule_verdict(self, rule: Rule, samples: Mapping[str, Samples], metrics: Mapping[str, Any]) -> RuleVerdict:
         value: float | None
         if rule.per_request:
-            measured = self._applied[rule] or (self._judged and not self.ok)
-            value = (self.ok - self._broke[rule]) / self._judged if measured else None
-            met = None if value is None else value >= self._slo.attainment - 1e-12
+            measured = self._applied[rule] or (self._judged and not self._ok)
+            value = (self._ok - self._broke[rule]) / self._judged if measured else None
+            met = None if value is None else attains(value, self._slo.attainment)
         else:
             if rule.metric == ERRORS:
-                value = self.failed / self._judged if self._judged else None
+                value = self._failed / self._judged if self._judged else None
             elif rule.statistic:
                 value = self._statistic(rule, self._delayed.get(rule.metric) or samples.get(rule.metric) or Samples())
             else:
@@ -99,13 +104,12 @@ class Judge:
         )
 
     def _statistic(self, rule: Rule, samples: Samples) -> float | None:
-        better, lost = FIGURES[rule.metric].better, self._judged - self.ok
+        better, lost = FIGURES[rule.metric].better, self._judged - self._ok
         if not len(samples):
-            return {"lower": math.inf, "higher": 0.0}[better] if better and lost and not self.ok else None
-        if rule.statistic == "mean":
+            return {"lower": math.inf, "higher": 0.0}[better] if better and lost and not self._ok else None
+        if (percent := rule.percent) is None:
             return float((samples.summary() or {})["mean"])
-        percent = float({"min": "p0", "max": "p100"}.get(str(rule.statistic), str(rule.statistic))[1:])
         # A failure weighs as much as an average request does, also where gaps are pooled.
-        weight = math.ceil(lost * len(samples) / self.ok)
+        weight = math.ceil(lost * len(samples) / self._ok)
         above, below = weight * (better == "lower"), weight * (better == "higher")
         return samples.percentiles([percent], above=above, below=below)[0]

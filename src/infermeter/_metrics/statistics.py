@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-MOST_REPEATS = 1000
+from infermeter._model.sweep import MAX_REPEATS
+
 _MAX_LOG = 50.0
 
 
@@ -64,7 +65,7 @@ def as_change(logarithm: float) -> float:
 
 
 def repeats_to_resolve(distance: float, noise: float, fewest: int) -> int | None:
-    """The repeats on each side that bring the margin under `distance`; None if MOST_REPEATS would not."""
-    counts = range(max(2, fewest), MOST_REPEATS + 1)
+    """The repeats on each side that bring the margin under `distance`; None if MAX_REPEATS would not."""
+    counts = range(max(2, fewest), MAX_REPEATS + 1)
     possible = (count for count in counts if 1.96 * noise * math.sqrt(2 / count) < distance)
     return next((count for count in possible if t95(2 * count - 2) * noise * math.sqrt(2 / count) < distance), None)

@@ -9,7 +9,7 @@ from infermeter._metrics.samples import Floats
 
 Ints = NDArray[np.int64]
 _MAX_BINS = 1 << 15
-_EVENTS_KEPT = 200_000
+_EVENTS_KEPT = 20_000
 
 
 class Bins:

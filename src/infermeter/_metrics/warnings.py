@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from infermeter._metrics.oddities import TEMPLATE_TOKENS
 from infermeter._metrics.tally import Tally
 from infermeter._metrics.validity import LAG_SHARE, RATE_TOLERANCE, rate_held
 from infermeter._model.note import Note
@@ -82,7 +83,7 @@ def load_warnings(tally: Tally, metrics: Mapping[str, Any], unsent: int) -> Iter
     if weak := [name for name, needed in _SAMPLES_NEEDED.items() if ok < needed]:
         yield Note(
             "few_samples",
-            f"{ok} successful requests are too few for {', '.join(weak)}, which then describe the slowest one or two. "
+            f"With {ok} successful request{'s' if ok > 1 else ''}, the slowest one or two decide {', '.join(weak)}. "
             f"{weak[0]} needs {_SAMPLES_NEEDED[weak[0]]}: raise --requests or --duration.",
         )
     if load.shape in ("concurrency", "rate", "clients") and not load.stages:
@@ -118,7 +119,7 @@ def _cache_warning(tally: Tally, server: Mapping[str, Any]) -> Iterator[Note]:
         return
     share = tally.oddities.counts["cached_unasked"] / tokens
     if "cached_tokens" not in tally.totals:  # many servers tell only their /metrics page
-        allowed = (tally.totals.get("shared_tokens", 0) + 32 * tally.counts["ok"]) / tokens
+        allowed = (tally.totals.get("shared_tokens", 0) + TEMPLATE_TOKENS * tally.counts["ok"]) / tokens
         share = (server.get("prefix_hit_rate") or 0) - allowed
     if share > _NOTABLE_SHARE:
         yield Note(

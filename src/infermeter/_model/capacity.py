@@ -43,7 +43,6 @@ class Search(Struct, frozen=True, kw_only=True):
     highest: float = MAX_LEVEL
     whole: bool = True
     passes: int = 2
-    precision: float = 0.025  # the answer is within this share of a level that fails
 
 
 class Trial(Struct, frozen=True, kw_only=True):

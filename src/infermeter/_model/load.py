@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 from msgspec import Struct, structs
 
 from infermeter._model.errors import InputError, unknown
-from infermeter._model.units import parse_count, parse_levels, parse_number, parse_seconds
+from infermeter._model.units import flag_name, parse_count, parse_levels, parse_number, parse_seconds
 
 Shape = Literal["concurrency", "rate", "burst", "clients", "trace"]
 MAX_LEVEL = 1_000_000
@@ -115,7 +115,7 @@ def parse_loads(flags: LoadFlags, *, trace: bool = False) -> list[Load]:
     for flag, shapes in needs.items():
         if flag in flags and shape not in shapes:
             wanted = " or ".join(f"--{name}" for name in shapes)
-            raise InputError(f"--{flag.replace('_', '-')} has no effect on a {shape} load. Use it with {wanted}.")
+            raise InputError(f"{flag_name(flag)} has no effect on a {shape} load. Use it with {wanted}.")
     if shape == "clients" and "client_rate" not in flags:
         raise InputError("--clients needs --client-rate, the requests per second of each client.")
     flag = "speed" if shape == "trace" else shape

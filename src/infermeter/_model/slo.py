@@ -3,7 +3,7 @@
 import re
 from typing import TypedDict
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.figures import DISTRIBUTIONS, FIGURES, TOTALS
@@ -37,10 +37,24 @@ class Rule(Struct, frozen=True, kw_only=True):
     def key(self) -> str:
         return f"{self.metric}.{self.statistic}" if self.statistic else self.metric
 
+    @property
+    def percent(self) -> float | None:
+        """The percentile that the statistic stands for; None for a mean, or where there is no statistic."""
+        if self.statistic is None or self.statistic == "mean":
+            return None
+        return float({"min": "p0", "max": "p100"}.get(self.statistic, self.statistic).removeprefix("p"))
+
+    @property
+    def is_upper(self) -> bool:
+        return self.operator.startswith("<")
+
+    def opposite(self) -> "Rule":
+        return structs.replace(self, operator={"<": ">=", "<=": ">", ">": "<=", ">=": "<"}[self.operator])
+
     def holds(self, value: float) -> bool:
         if value == self.bound:
             return self.operator.endswith("=")
-        return (value < self.bound) == self.operator.startswith("<")
+        return (value < self.bound) == self.is_upper
 
 
 class Slo(Struct, frozen=True):

@@ -51,8 +51,10 @@ class Budget(Struct, frozen=True, kw_only=True):
         return max(of_tokens, (self.cost(input_tokens, output_tokens) or 0) / self.amount if self.amount else 0.0)
 
     def __str__(self) -> str:
-        limits = [self.tokens and f"--budget-tokens {self.tokens}", self.amount and f"--budget {self.amount:g}"]
-        return " with ".join(limit for limit in limits if isinstance(limit, str))
+        limits = [f"--budget-tokens {self.tokens}"] if self.tokens else []
+        if self.amount:
+            limits.append(f"--budget {self.amount:g}")
+        return " with ".join(limits)
 
 
 def parse_budget(flags: BudgetFlags) -> Budget:
@@ -79,7 +81,11 @@ def parse_repeats(value: object) -> int:
     return repeats
 
 
-def parse_stop_rule(text: str) -> Rule:
+def parse_stop_rules(flags: SweepFlags) -> list[Rule]:
+    return [_parse_stop_rule(text) for text in flags.get("stop_if", ())]
+
+
+def _parse_stop_rule(text: str) -> Rule:
     try:
         rule = parse_rule(text)
     except InputError as error:

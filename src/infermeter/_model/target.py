@@ -14,7 +14,7 @@ from msgspec import Struct
 from infermeter._model import secrets
 from infermeter._model.audio import parse_audio_format
 from infermeter._model.errors import InputError, unknown
-from infermeter._model.units import parse_count, parse_number, parse_seconds
+from infermeter._model.units import flag_name, parse_count, parse_number, parse_seconds
 
 ROUTES = {
     "chat": "/v1/chat/completions",
@@ -91,10 +91,14 @@ class TargetFlags(TypedDict, total=False):
 class Dialect(Struct, frozen=True, kw_only=True):
     """What this server accepts. The probe finds it out; the defaults suit vLLM, SGLang and llama.cpp."""
 
-    length_fields: tuple[str, ...] = ("max_tokens",)
+    length_field: str = "max_tokens"
     ignore_eos: bool = True
     stream_options: bool = True
     details: dict[str, Any] = {}  # what else an API needs to know of the model
+
+    @property
+    def length_fields(self) -> tuple[str]:
+        return (self.length_field,)
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -171,11 +175,11 @@ def parse_target(url: str, flags: TargetFlags) -> Target:
     api = _parse_api(flags, urls[0], "kserve-grpc" if url.startswith(("grpc://", "grpcs://")) else "chat")
     for flag, apis in _API_FLAGS.items():
         if flags.get(flag) and api not in apis:
-            raise InputError(f"--{flag.replace('_', '-')} is not for --api {api}, only for {' and '.join(apis)}.")
+            raise InputError(f"{flag_name(flag)} is not for --api {api}, only for {' and '.join(apis)}.")
     if "audio_format" in flags:
         parse_audio_format(flags["audio_format"])
     times: dict[str, Any] = {
-        f"{name}_s": parse_seconds(flags.get(name), f"--{name.replace('_', '-')}", zero=name == "wait_ready")
+        f"{name}_s": parse_seconds(flags.get(name), flag_name(name), zero=name == "wait_ready")
         for name in ("timeout", "idle_timeout", "connect_timeout", "wait_ready")
         if name in flags
     }

@@ -77,7 +77,9 @@ def _holds_result(item: Item) -> bool:
 
 def _texts(call: Call) -> list[str]:
     """For reranking, the query comes first."""
-    return call.request.payload or [_TRIAL_QUERY] * (call.target.api == "rerank") + [call.request.prompt]
+    if texts := call.request.payload:
+        return list(texts)
+    return [_TRIAL_QUERY, call.request.prompt] if call.target.api == "rerank" else [call.request.prompt]
 
 
 def encode_embeddings(call: Call) -> Encoded:

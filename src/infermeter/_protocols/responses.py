@@ -84,7 +84,10 @@ class ResponsesReader(GenerationReader):
         for item in () if self.chunks else response.output or ():
             text = "".join(part.text or part.refusal or "" for part in (*(item.content or ()), *(item.summary or ())))
             other = len(item.name or "") + len(str(item.arguments or ""))
-            self.output(None, *((text, other) if item.type == "message" else (None, len(text) + other)))
+            if item.type == "message":
+                self.output(None, text, other)
+            else:
+                self.output(None, None, len(text) + other)
 
 
 def _items(message: dict[str, Any]) -> Iterator[dict[str, Any]]:

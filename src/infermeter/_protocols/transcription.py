@@ -52,9 +52,9 @@ class TranscriptionReader(GenerationReader):
             return
         event, self.has_output = self._read(data), True
         self.ended = event.type == "transcript.text.done"
-        text = event.delta if not self.ended or self.chunks else event.text
-        if event.type == "transcript.text.segment":
-            text = event.text
+        # The last event repeats the whole transcript, which counts only if no piece of it came before.
+        whole = event.type == "transcript.text.segment" or (self.ended and not self.chunks)
+        text = event.text if whole else event.delta
         for choice in event.choices or ():
             text = choice.delta.content if choice.delta and isinstance(choice.delta.content, str) else None
             self.finish_reason = choice.finish_reason or self.finish_reason

@@ -12,6 +12,7 @@ import msgspec
 
 from infermeter._model import secrets
 from infermeter._model.result import Kind, Result
+from infermeter._model.units import flag_name
 
 _NOT_REPLAYED = ("out", "json", "resume")
 _SECRET_FLAGS = ("api_key", "token", "password")
@@ -21,12 +22,11 @@ def new_result(
     kind: Kind, job: str, arguments: Sequence[object] = (), flags: Mapping[str, Any] | None = None, **sections: Any
 ) -> Result:
     """`arguments` and `flags` are what the user gave; their secrets are hidden here."""
-    public = public_flags(flags or {})
+    public = _public_flags(flags or {})
     words = ["infermeter", job, *(secrets.public_url(str(argument)) for argument in arguments)]
     for name, value in public.items():
         for item in value if isinstance(value, list) else [value]:
-            flag = f"--{name.replace('_', '-')}"
-            words += [flag] if item is True else [f"{flag}={item}"] if str(item).startswith("-") else [flag, str(item)]
+            words += _words(flag_name(name), item)
     return Result(
         kind=kind,
         job=job,
@@ -44,7 +44,13 @@ def new_result(
     )
 
 
-def public_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _words(flag: str, value: object) -> list[str]:
+    if value is True:
+        return [flag]
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
+def _public_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: [_public(name, item) for item in value] if isinstance(value, list | tuple) else _public(name, value)
         for name, value in flags.items()

@@ -3,21 +3,18 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from msgspec import structs
 
 from infermeter._metrics.diagnosis import causes, diagnose, mark_knees, quota_share
-from infermeter._metrics.diagnosis_words import brief, rate_key, throughput
 from infermeter._metrics.repeats import gather
 from infermeter._metrics.values import FROM_THE_PLAN
-from infermeter._model.capacity import QUEUE, Capacity, Limit, Search, Trial, parse_search
+from infermeter._model.capacity import Search, Trial, parse_search
 from infermeter._model.errors import InputError
-from infermeter._model.figures import DISTRIBUTIONS
 from infermeter._model.flags import CapacityFlags
-from infermeter._model.load import Load, parse_extent
-from infermeter._model.note import Note
+from infermeter._model.load import parse_extent
 from infermeter._model.progress import Listener
 from infermeter._model.result import Point
 from infermeter._model.slo import ERRORS, Slo, parse_rule, parse_slo
@@ -26,8 +23,9 @@ from infermeter._model.sweep import parse_budget
 from infermeter._model.target import parse_target
 from infermeter._model.telemetry import parse_telemetry
 from infermeter._model.workload import WorkloadFlags, parse_workloads
+from infermeter._studies.capacity.conclusion import VERDICTS, as_tried, conclude
 from infermeter._studies.capacity.search import answer, next_level
-from infermeter._studies.capacity.trial import describe, is_floor, judge
+from infermeter._studies.capacity.trial import is_floor, judge
 from infermeter._studies.like import apply_like
 from infermeter._studies.measuring.bench import Bench
 from infermeter._studies.measuring.budget import check_warmup
@@ -38,13 +36,6 @@ _FEWEST_WAVES = 3  # a shorter measurement ends before the load has built up
 _USUAL_WAVES = 8
 _SEES_A_QUEUE = (*FROM_THE_PLAN, "wait_ms", "audio_rtf")
 _IMPLIED = "errors<1%"
-_VERDICTS = {True: "passes", False: "fails", None: "cannot be judged"}
-_BOUNDS: dict[Limit, str] = {
-    "max_level": "It is the highest level allowed, so the capacity may be higher.",
-    "quota": "Above it a quota refuses requests, so the server's own capacity may be higher.",
-    "saturated": "Throughput had stopped growing, and no rule notices a queue: add one on ttft or e2e.",
-    "stopped": "The search ended early, so the capacity may differ.",
-}
 
 
 def capacity(url: str, flags: CapacityFlags, listener: Listener) -> Saved:
@@ -79,7 +70,7 @@ def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()
         require_alive(point)
         measured.append(point)
         trials.append(trial := judge(point))
-        course.session.listener.say(": ".join(filter(None, [f"{point.load} {_VERDICTS[trial.met]}", trial.reason])))
+        course.session.listener.say(": ".join(filter(None, [f"{point.load} {VERDICTS[trial.met]}", trial.reason])))
 
     with course.running():
         for first in swept:
@@ -91,13 +82,15 @@ def seek(course: Course, spec: Spec, search: Search, swept: Sequence[float] = ()
                 attempt(level, abandon=True)
 
     found = structs.replace(answer(trials, search), shape=spec.load.shape)
+    if found.limit == "max_level" and _saturated(spec.slo, trials, measured):
+        found = structs.replace(found, limit="saturated")
     # A measurement that could not be judged gives way to those that were made in its place.
     judged = {trial.level for trial in trials if trial.met is not None}
     every = itertools.zip_longest((point for _, point in course.session.measured), (trial.met for trial in trials))
     kept = [point for point, met in every if met is not None or _level(point) not in judged]
-    points = mark_knees(sorted((_as_tried(point, found) for point in gather(kept)), key=_level))
-    found, verdict = _concluded(found, spec, points, saturated=_saturated(spec.slo, trials, measured))
-    findings = [verdict, *_worst_client(points, found), *(diagnose if swept else causes)(points)]
+    points = mark_knees(sorted((as_tried(point, found) for point in gather(kept)), key=_level))
+    found, findings = conclude(found, spec.slo, points)
+    findings += diagnose(points) if swept else causes(points)
     return course.finish(points=points, capacity=found, findings=findings)
 
 
@@ -121,8 +114,9 @@ def _parse_slo(flags: CapacityFlags) -> Slo:
     if all(is_floor(rule) for rule in slo.rules):
         raise InputError("capacity needs an --slo that more load would break, such as --slo 'ttft.p95<500ms'.")
     # A mean or a rate covers only the requests that succeeded, so a server that sheds load would always pass.
-    counting = (r.metric == ERRORS or (r.metric in DISTRIBUTIONS and r.statistic != "mean") for r in slo.rules)
-    return slo if any(counting) else structs.replace(slo, rules=(*slo.rules, parse_rule(_IMPLIED)))
+    if any(rule.metric == ERRORS or rule.per_request or rule.percent is not None for rule in slo.rules):
+        return slo
+    return structs.replace(slo, rules=(*slo.rules, parse_rule(_IMPLIED)))
 
 
 def _level(point: Point) -> float:
@@ -151,69 +145,3 @@ def _saturated(slo: Slo, trials: list[Trial], measured: list[Point]) -> bool:
     top = max(measured, key=_level)
     lighter = [point.figure("request_rps") or 0 for point in measured if 8 * _level(point) <= _level(top)]
     return (top.figure("request_rps") or 0) < 1.1 * max(lighter, default=0)
-
-
-def _as_tried(point: Point, found: Capacity) -> Point:
-    """The point with the search's verdict, which also counts a growing queue and each repeat on its own."""
-    trials = [trial for trial in found.trials if trial.level == point.load.level]
-    if not point.slo or not trials or point.cohort not in ("default", "all"):
-        return point
-    failed = [trial for trial in trials if trial.met is False]
-    if failed and _level(point) > (found.level or 0):
-        notes = [Note("queue_growing", f"{_sentence(failed[-1].reason)}.")] if QUEUE in failed[-1].broke else []
-        return structs.replace(point, slo=structs.replace(point.slo, met=False), warnings=point.warnings + notes)
-    if point.slo.met is None and trials[-1].met and all(rule.met for rule in point.slo.rules):
-        return structs.replace(point, slo=structs.replace(point.slo, met=True))
-    return point
-
-
-def _concluded(found: Capacity, spec: Spec, points: list[Point], *, saturated: bool) -> tuple[Capacity, Note]:
-    at = {_level(point): point for point in reversed(points)}
-    rules = " and ".join(rule.text for rule in spec.slo.rules)
-    above = ""
-    if found.failing_level is not None:
-        tried = [trial for trial in found.trials if trial.level == found.failing_level and not trial.met]
-        last = max(reversed(tried), key=lambda trial: trial.met is False)
-        above = f"The level {last.level:,g} {_VERDICTS[last.met]}: {last.reason}."
-        errors = at[last.level].errors
-        if found.limit == "slo" and 2 * errors.get("http_429", 0) > sum(errors.values()):
-            found = structs.replace(found, limit="quota")
-    if found.limit == "max_level" and saturated:
-        found = structs.replace(found, limit="saturated")
-    if found.level is None:
-        return found, Note("no_capacity", f"No load was found that meets {rules}. {above}".strip())
-    best = at[found.level]
-    if short := [describe(rule) for rule in (best.slo.rules if best.slo else ()) if _unmet_floor(rule.rule, rule.met)]:
-        message = f"No load meets {rules}. {_sentence(str(best.load))} is the most within the other rules, but there "
-        return structs.replace(found, level=None), Note("no_capacity", f"{message}{'; '.join(short)}.")
-    rates = " and ".join(throughput(best, key) for key in dict.fromkeys(["request_rps", rate_key([best])]))
-    failed = f"; {best.requests.failed:,} requests failed" if best.requests.failed else ""
-    opening = f"Capacity: {'' if found.limit == 'slo' else 'at least '}{_in_words(best.load)} within {rules}"
-    opening += f" ({'confirmed' if found.confirmed else 'not confirmed'}), serving {rates}{failed}."
-    if best.valid is False:
-        opening += " The client read late there, which can only have made the server look slower."
-    return found, Note("capacity", " ".join(filter(None, [opening, above, _BOUNDS.get(found.limit)])))
-
-
-def _unmet_floor(rule: str, met: bool | None) -> bool:
-    return not met and is_floor(parse_rule(rule))
-
-
-def _worst_client(points: list[Point], found: Capacity) -> Iterator[Note]:
-    worst = next((point.worst_client for point in points if point.load.level == found.level), None)
-    if worst and worst["e2e_ms"]:
-        yield Note(
-            "worst_client",
-            f"The worst client, number {worst['client']}, had an end-to-end p95 of {brief(worst['e2e_ms']['p95'])} ms "
-            f"with its waits, and {worst['failed']:,} of its {worst['requests']:,} requests failed.",
-        )
-
-
-def _in_words(load: Load) -> str:
-    if load.shape == "clients":
-        return f"{load.level:,} client{'s' * (load.level != 1)} at {load.client_rate:g} requests/s each"
-    return f"{load.level:,g} requests/s" if load.shape == "rate" else str(load)
-
-
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from msgspec import structs
 
 from infermeter._model.capacity import Capacity, Search, Trial
 
 _UNJUDGED_TRIES = 2
+_PRECISION = 0.025  # the answer is within this share of a level that fails
 
 
 def find_capacity(attempt: Callable[[float, int], Trial], search: Search, known: Iterable[Trial] = ()) -> Capacity:
@@ -58,19 +59,19 @@ def _verdicts(trials: list[Trial]) -> dict[float, list[bool | None]]:
     return dict(sorted(verdicts.items()))
 
 
-def _judged(seen: list[bool | None]) -> Iterator[bool]:
-    return (met for met in seen if met is not None)
+def _judged(seen: list[bool | None]) -> list[bool]:
+    return [met for met in seen if met is not None]
 
 
 def _undecided(seen: list[bool | None]) -> bool:
     """A level is tried again if it could not be judged, or if it passed only after it had failed."""
-    judged = list(_judged(seen))
+    judged = _judged(seen)
     return seen.count(None) < _UNJUDGED_TRIES and (not judged or judged == [False, True])
 
 
 def _passed(seen: list[bool | None]) -> bool:
     """A failure is outweighed only if it came first and two passes followed."""
-    judged = list(_judged(seen))
+    judged = _judged(seen)
     if seen[-1] is None and seen.count(None) >= _UNJUDGED_TRIES:
         return False
     return bool(judged) and all(judged[1:]) and (judged[0] or len(judged) > 2)
@@ -84,7 +85,7 @@ def _bracket(verdicts: dict[float, list[bool | None]]) -> tuple[float | None, fl
 
 def _between(low: float, high: float, search: Search) -> float | None:
     middle = _rounded((low + high) / 2, search)
-    return middle if low < middle < high and high > low * (1 + search.precision) else None
+    return middle if low < middle < high and high > low * (1 + _PRECISION) else None
 
 
 def _rounded(level: float, search: Search) -> float:

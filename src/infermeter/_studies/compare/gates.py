@@ -4,13 +4,13 @@ import math
 import re
 from typing import NamedTuple
 
-from infermeter._metrics.statistics import MOST_REPEATS, Shift, as_change, repeats_to_resolve
+from infermeter._metrics.statistics import Shift, as_change, repeats_to_resolve
 from infermeter._model.comparison import Gate
 from infermeter._model.errors import InputError
 from infermeter._model.figures import DISTRIBUTIONS, FIGURES
 from infermeter._model.result import Counts
 from infermeter._model.slo import ERRORS, parse_figure
-from infermeter._model.sweep import require_statistic
+from infermeter._model.sweep import MAX_REPEATS, require_statistic
 
 _RULE = re.compile(r"([a-z_0-9]+)(?:\.([a-z0-9.]+))?([<>])=?([+-]?)(\d+\.?\d*|\.\d+)%")
 _USUAL_NOISE = 0.02  # between runs, where single runs cannot show their own
@@ -61,7 +61,7 @@ def judge_shift(bound: Bound, shift: Shift, repeats: int) -> Gate:
     if needed:
         advice = f"About {needed} repeats of each side would decide (--repeats {needed})."
     else:
-        advice = f"It lies so near that even {MOST_REPEATS:,} repeats would not decide; move the bound."
+        advice = f"It lies so near that even {MAX_REPEATS:,} repeats would not decide; move the bound."
     return Gate(rule=bound.text, passed=None, message=f"{seen}. {advice}", repeats_needed=needed)
 
 

@@ -20,7 +20,7 @@ _PRICED_ONE_BY_ONE = 5000  # later requests are drawn alike, so they are priced 
 _MARGIN = 1.05
 _NEWS_S = 0.1  # from a request's end until the workers have stopped
 _CHARACTERS_PER_TOKEN = 3
-_TEMPLATE_TOKENS = 40
+_LONGEST_TEMPLATE = 40  # tokens
 
 
 class BudgetError(InputError):
@@ -35,7 +35,7 @@ class Wallet:
         self._unseen = 0.0  # of the budget: what requests that we hung up on may still be billed
         self._typical = 0.0  # of the budget, per request
         self._overrun = 1.0  # how much more than asked the server has counted
-        if budget.limited and bench.preparation.tensors:
+        if budget.limited and bench.target.is_tensor:
             raise InputError("A tensor model has no tokens to budget. Use --requests or --duration.")
         if budget.limited:
             bench.before_trial = self._allow_trial
@@ -60,13 +60,12 @@ class Wallet:
             raise BudgetError(f"{self._budget} does not leave enough for {spec.load} ({self._spent} so far).")
         return structs.replace(spec, extent=structs.replace(extent, requests=int(count)))
 
-    def watch(self, spec: Spec, *, capped: bool) -> "Meter":
+    def meter(self, spec: Spec, *, capped: bool) -> "Meter":
         requests = spec.extent.requests if capped else None
         return Meter(self._budget, self._left, requests, spec.load)
 
     def settle(self, point: Point, meter: "Meter") -> None:
-        timed_out = point.errors.get("timeout", 0) + point.errors.get("idle_timeout", 0)
-        self._unseen += ((point.requests.cancelled or 0) + timed_out) * self._typical
+        self._unseen += hung_up(point) * self._typical
         self._overrun = max(self._overrun, meter.overrun)
 
     @property
@@ -88,7 +87,7 @@ class Wallet:
 
     def _share(self, request: Request) -> float:
         guess = request.input_tokens or len(request.prompt) / _CHARACTERS_PER_TOKEN
-        input_tokens = 1.01 * guess + 1 if request.input_exact else 1.25 * guess + _TEMPLATE_TOKENS
+        input_tokens = 1.01 * guess + 1 if request.input_exact else 1.25 * guess + _LONGEST_TEMPLATE
         return self._overrun * self._budget.share(input_tokens, request.output_tokens or 0)
 
     def _allow_trial(self, request: Request) -> None:
@@ -122,6 +121,11 @@ class Meter:
         ahead = (2 * rate * (seconds + _NEWS_S) + 1) * self._spent / self._ended
         self.stopped = self._measured == self._cap or (self.overrun > _MARGIN and self._spent + ahead > self._left)
         return "stopped" if self.stopped else None
+
+
+def hung_up(point: Point) -> int:
+    """The requests that we left, which the server may still work on and bill."""
+    return (point.requests.cancelled or 0) + point.errors.get("timeout", 0) + point.errors.get("idle_timeout", 0)
 
 
 def check_warmup(budget: Budget, spec: Spec) -> None:

@@ -17,14 +17,13 @@ from infermeter._model.result import Point
 from infermeter._model.slo import ERRORS, Rule, Slo
 from infermeter._model.spec import Ending, Spec
 from infermeter._model.sweep import Budget
-from infermeter._studies.capacity.trial import Hopeless, opposite
 from infermeter._studies.measuring.bench import Bench
-from infermeter._studies.measuring.budget import BudgetError, Wallet
+from infermeter._studies.measuring.budget import BudgetError, Wallet, hung_up
+from infermeter._studies.measuring.hopeless import Hopeless
 from infermeter._studies.measuring.session import Saved
 
 T = TypeVar("T")
 _IDLE_LIMIT_S = 30.0
-_HUNG_UP = ("timeout", "idle_timeout")
 _GONE = {"connect", "disconnected", "closed_on_reuse", "truncated"}
 
 
@@ -46,7 +45,7 @@ class Course:
     """The measurements of one job. Use them inside `running`."""
 
     def __init__(self, bench: Bench, budget: Budget) -> None:
-        self._bench, self.session, self._wallet = bench, bench.session, Wallet(budget, bench)
+        self.bench, self.session, self._wallet = bench, bench.session, Wallet(budget, bench)
         self._last: Point | None = None
         self._waits = True
 
@@ -55,16 +54,17 @@ class Course:
         if earlier := self._recall(spec):
             return earlier
         fitted = self._wallet.fit(spec, shorten=shorten)
-        meter, hopeless = self._wallet.watch(fitted, capped=fitted != spec), None
+        meter = self._wallet.meter(fitted, capped=fitted != spec)
+        hopeless = None
         if abandon_on:
-            planned = planned_requests(spec.load, spec.extent, self._bench.workload(spec))
+            planned = planned_requests(spec.load, spec.extent, self.bench.workload(spec))
             hopeless = Hopeless(structs.replace(spec, slo=abandon_on), planned)
 
         def watch(record: Record) -> Ending | None:
             return meter(record) or (hopeless(record) if hopeless else None)
 
         self._wait_idle()
-        self._last = point = self._bench.measure(fitted, watch)
+        self._last = point = self.bench.measure(fitted, watch)
         self._wallet.settle(point, meter)
         cut = fitted != spec and (point.requests.planned or 0) >= (fitted.extent.requests or 0)
         if meter.stopped or cut:
@@ -73,7 +73,8 @@ class Course:
 
     def sweep(self, specs: list[Spec], repeats: int = 1, stop_rules: Sequence[Rule] = ()) -> None:
         ceilings: dict[str, float] = {}
-        guard, total = Slo(tuple(map(opposite, stop_rules))) if stop_rules else None, len(specs) * repeats
+        guard = Slo(tuple(rule.opposite() for rule in stop_rules)) if stop_rules else None
+        total = len(specs) * repeats
         for place, (spec, repeat) in enumerate(rounds(specs, repeats), 1):
             curve, level = repr(spec.workload), spec.load.level or 0
             if level >= ceilings.get(curve, math.inf):
@@ -90,7 +91,7 @@ class Course:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Probes the server. Once anything has been measured, the end of the budget ends only the block."""
-        with self.session.salvaging(), self._bench:
+        with self.session.salvaging(), self.bench:
             try:
                 yield
             except BudgetError as error:
@@ -118,7 +119,7 @@ class Course:
     def _wait_idle(self) -> None:
         if not (last := self._last):
             return
-        idle = self._bench.monitor.wait_idle(_IDLE_LIMIT_S) if self._waits else None
+        idle = self.bench.monitor.wait_idle(_IDLE_LIMIT_S) if self._waits else None
         if idle is False:
             self._waits = False
             message = (
@@ -126,10 +127,16 @@ class Course:
                 "an idle server. It has other traffic, or goes on with requests that were given up."
             )
             self.session.warn(Note("not_idle", message))
-        # A server that does not notice a hang-up works through those requests first.
-        lost = (last.requests.cancelled or 0) + sum(last.errors.get(kind, 0) for kind in _HUNG_UP)
-        if idle is None and lost and (rate := last.figure("request_rps")):
-            time.sleep(min(_IDLE_LIMIT_S, 1.2 * lost / rate + (last.figure("e2e_ms.min") or 0) / 1e3))
+        if idle is None and hung_up(last):
+            time.sleep(min(_IDLE_LIMIT_S, backlog_s(last, [point for _, point in self.session.measured])))
+
+
+def backlog_s(last: Point, measured: list[Point]) -> float:
+    """How long a server that misses hang-ups needs for those of the last point, at the pace that it last showed."""
+    for point in reversed(measured):
+        if rate := point.figure("request_rps"):
+            return 1.2 * hung_up(last) / rate + (point.figure("e2e_ms.min") or 0) / 1e3
+    return 0.0
 
 
 def require_alive(point: Point, *, last: bool = False) -> None:

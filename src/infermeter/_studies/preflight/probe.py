@@ -27,7 +27,9 @@ _LENGTH_FIELDS = {
 _STREAM_FIELDS = {"speech": speech.STREAM_FIELDS, "transcription": transcription.STREAM_FIELDS}
 _LEAST_OUTPUT = {"responses": 16}  # OpenAI refuses less
 _LONG = Request(prompt="Count from 1 to 200, with commas between: 1, 2, 3,", output_tokens=16)
+_TINY = structs.replace(_LONG, output_tokens=2)
 _SHORT = Request(prompt="Answer with one word, yes or no: is water wet?", output_tokens=32)
+_BEST_FIRST = ("honoured", "accepted", "ignored", "refused")
 _TRIES = 3
 _REFUSED = (400, 422)
 
@@ -92,9 +94,8 @@ class Probe:
     def _find_model(self) -> None:
         answer = self._page(self.callers[0], "/models")
         page = answer.document.get("data") if isinstance(answer.document, dict) else answer.document
-        entries = (
-            [entry for entry in page if isinstance(entry, dict) and "id" in entry] if isinstance(page, list) else []
-        )
+        listed = page if isinstance(page, list) else []
+        entries = [entry for entry in listed if isinstance(entry, dict) and "id" in entry]
         self._listed = [str(entry["id"]) for entry in entries]
         if not self.target.models:
             if not entries:
@@ -108,24 +109,14 @@ class Probe:
         self.context_tokens = min(filter(None, limits), default=None)
 
     def _find_dialect(self, length_fields: tuple[str, ...]) -> None:
-        dialect = Dialect(length_fields=(), ignore_eos=False, stream_options=False)
-        answers = {}
-        for field in length_fields:
-            answers[field] = answer = self._ask(structs.replace(dialect, length_fields=(field,)), _LONG)
-            if answer.status < 500 and answer.status not in (*_REFUSED, 429):
-                self._require(answer)
-            self.fields[field] = _length_verdict(answer)
-            if self.fields[field] == "accepted":  # the model stopped by itself, so try a limit that it cannot miss
-                tiny = structs.replace(_LONG, output_tokens=2)
-                if _reached_limit(self._ask(structs.replace(dialect, length_fields=(field,)), tiny), tiny):
-                    self.fields[field] = "honoured"
-        best = min(length_fields, key=lambda f: ["honoured", "accepted", "ignored", "refused"].index(self.fields[f]))
+        answers = {field: self._try_length_field(field) for field in length_fields}
+        best = min(length_fields, key=lambda field: _BEST_FIRST.index(self.fields[field]))
         if self.fields[best] == "refused":
             self._require(answers[best])
         if not self.answers:
             self.fields = {}
             return
-        dialect = structs.replace(dialect, length_fields=(best,))
+        dialect = _bare(best)
         if self.target.stream and self.target.api in ("chat", "completions"):
             answer = self._ask(structs.replace(dialect, stream_options=True), _LONG)
             counted = bool(answer.record and answer.record.output_source == "server" and answer.record.output_tokens)
@@ -138,6 +129,16 @@ class Probe:
             dialect = structs.replace(dialect, ignore_eos=_worked(answer))
         self.target = structs.replace(self.target, dialect=dialect)
         self._check_the_rest(_LONG)
+
+    def _try_length_field(self, field: str) -> Answer:
+        answer = self._ask(_bare(field), _LONG)
+        if answer.status < 500 and answer.status not in (*_REFUSED, 429):
+            self._require(answer)
+        self.fields[field] = _length_verdict(answer)
+        # Where the model stopped by itself, try a limit that it cannot miss.
+        if self.fields[field] == "accepted" and _reached_limit(self._ask(_bare(field), _TINY), _TINY):
+            self.fields[field] = "honoured"
+        return answer
 
     def _find_fields(self, request: Request) -> Answer:
         """Keep the first fields that the server takes. If it takes none, give its answer to the barest request."""
@@ -246,6 +247,10 @@ def wait_ready(
 
 def fault(answer: Answer) -> str:
     return f"{answer.error or f'HTTP {answer.status}'}: {answer.message or 'an answer of another form'}"
+
+
+def _bare(length_field: str) -> Dialect:
+    return Dialect(length_field=length_field, ignore_eos=False, stream_options=False)
 
 
 def _context_tokens(entry: dict[str, Any]) -> int | None:

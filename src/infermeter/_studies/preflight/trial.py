@@ -12,7 +12,7 @@ from infermeter._model.record import Record
 from infermeter._model.request import Request
 from infermeter._model.secrets import scrub
 from infermeter._model.target import Endpoint, Target
-from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.api import Call, Reader, ReplyError
 from infermeter._protocols.apis import APIS
 from infermeter._protocols.json_body import decoder, error_text
 
@@ -84,14 +84,7 @@ class Caller:
                 if "text/html" in reply.headers.get("content-type", ""):
                     return Answer(reply.status_code, "The answer is a web page.", "not_an_api")
                 reader = api.reader(call, dict(reply.headers))
-                for piece in reply.iter_bytes():
-                    reader.feed(piece, 0)
-                    if time.monotonic() > deadline:
-                        raise httpx.ReadTimeout("")
-                    if reader.ended or reader.chunks > 3 * (request.output_tokens or 1000) + 16:
-                        break
-                if reader.ended or reader.chunks <= 3 * (request.output_tokens or 1000) + 16:
-                    reader.finish()
+                _read(reply, reader, deadline, most_chunks=3 * (request.output_tokens or 1000) + 16)
         except ReplyError as error:
             fault = error
         except (httpx.RemoteProtocolError, httpx.ReadError, httpx.DecodingError) as error:
@@ -110,6 +103,18 @@ class Caller:
                 "The server may be hung or overloaded; --no-probe with --model goes straight to the load."
             )
         return MeasurementError(connection_advice(self.endpoint, error))
+
+
+def _read(reply: httpx.Response, reader: Reader, deadline: float, most_chunks: int) -> None:
+    for piece in reply.iter_bytes():
+        reader.feed(piece, 0)
+        if time.monotonic() > deadline:
+            raise httpx.ReadTimeout("")
+        if reader.ended:
+            break
+        if reader.chunks > most_chunks:
+            return
+    reader.finish()
 
 
 def _body(reply: httpx.Response, deadline: float) -> bytes:
