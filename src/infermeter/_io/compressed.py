@@ -1,15 +1,19 @@
-"""MP3, FLAC and Ogg as servers stream them: with no stated length, or as one small file after another."""
+"""MP3, FLAC and Ogg as servers stream them: with no stated length, or as one small file after another.
+
+Given such a stream whole, libsndfile stops after the first file, or at a guessed length, without an error.
+"""
 
 import io
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from infermeter._model.audio import Pcm, load_decoder
 
 _MAX_DECODED_BYTES = 1 << 30
-_BLOCK_BYTES = 1 << 18
+_BLOCK_FRAMES = 1 << 16
 _OPENING = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22|OggS\x00\x02|\xff[\xe2-\xfb]..\x00{9,34}(Xing|Info)", re.DOTALL)
 _BITRATE_SPAN = 64  # an MP3 frame is never this many times as large as another
 
@@ -40,33 +44,49 @@ class _Overstated(io.BytesIO):
 def decode(data: bytes, purpose: str) -> Iterator[Block]:
     """As 16-bit samples. Raises ValueError with the reason, or InputError without the extra."""
     soundfile = load_decoder(purpose)
-    first = 10 + sum(byte << 7 * (3 - at) for at, byte in enumerate(data[6:10])) if data.startswith(b"ID3") else 0
-    edges = sorted({first, *(opening.start() for opening in _OPENING.finditer(data, first)), max(first, len(data))})
-    buffer, total, formats = bytearray(_BLOCK_BYTES), 0, set()
-    for start, end in pairwise(edges):
+    total, formats = 0, set()
+    for start, end in _files(data):
         file = data[start:end]
-        bare_mp3 = file.startswith(b"\xff") and not _OPENING.match(file)
-        try:
-            with soundfile.SoundFile((_Overstated if bare_mp3 else io.BytesIO)(file)) as sound:
-                sound.seekable = lambda: False  # or each read is followed by a seek, which fails on a streamed FLAC
-                formats.add(pcm := Pcm(rate=sound.samplerate, channels=sound.channels))
-                room, sound_start = memoryview(buffer)[: -(_BLOCK_BYTES % pcm.frame_bytes) or None], _header_bytes(file)
-                if len(formats) > 1:
-                    raise ValueError("its format changes midway")
-                while size := sound.buffer_read_into(room, "int16") * pcm.frame_bytes:
-                    if (total := total + size) > _MAX_DECODED_BYTES:
-                        raise ValueError("it is more than 1 GiB of samples")
-                    yield Block(start + sound_start, end, pcm, bytes(room[:size]))
-        except soundfile.LibsndfileError:
-            raise ValueError("it is damaged, or is not MP3, FLAC or Ogg") from None
+        sound_start = start + _header_bytes(file)
+        for pcm, samples in _decode_file(soundfile, file):
+            formats.add(pcm)
+            total += len(samples)
+            if len(formats) > 1:
+                raise ValueError("its format changes midway")
+            if total > _MAX_DECODED_BYTES:
+                raise ValueError("it is more than 1 GiB of samples")
+            yield Block(sound_start, end, pcm, samples)
+
+
+def _files(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends."""
+    first = 0
+    if data.startswith(b"ID3"):  # 10 bytes, of which the last four hold the size of the rest, in 7 bits each
+        first = min(len(data), 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:10]))))
+    return pairwise(sorted({first, *(opening.start() for opening in _OPENING.finditer(data, first)), len(data)}))
+
+
+def _decode_file(soundfile: ModuleType, file: bytes) -> Iterator[tuple[Pcm, bytes]]:
+    bare_mp3 = file.startswith(b"\xff") and not _OPENING.match(file)
+    try:
+        with soundfile.SoundFile(_Overstated(file) if bare_mp3 else io.BytesIO(file)) as sound:
+            sound.seekable = lambda: False  # or each read is followed by a seek, which fails on a streamed FLAC
+            pcm = Pcm(rate=sound.samplerate, channels=sound.channels)
+            while samples := sound.read(_BLOCK_FRAMES, "int16").tobytes():
+                yield pcm, samples
+    except soundfile.LibsndfileError:
+        raise ValueError("it is damaged, or is not MP3, FLAC or Ogg") from None
 
 
 def _header_bytes(file: bytes) -> int:
+    """What precedes the first sound, and so does not count as the first packet."""
     at = 0
     if file.startswith(b"fLaC"):
         at, last = 4, False
-        while not last and at < len(file):
-            at, last = at + 4 + int.from_bytes(file[at + 1 : at + 4]), file[at] >= 0x80
+        while not last and at < len(file):  # blocks of metadata: a flag on the last, and a size
+            last = file[at] >= 0x80
+            at += 4 + int.from_bytes(file[at + 1 : at + 4])
     while file.startswith(b"OggS", at) and file[at + 6 : at + 14] == bytes(8) and at + 26 < len(file):
-        at += 27 + file[at + 26] + sum(file[at + 27 : at + 27 + file[at + 26]])  # a page at sample position 0
+        segments = file[at + 26]  # of a page at sample position 0
+        at += 27 + segments + sum(file[at + 27 : at + 27 + segments])
     return at
