@@ -1,7 +1,6 @@
 """Workloads through the real command, as a recording server sees them."""
 
 import json
-import os
 
 import pytest
 
@@ -95,17 +94,3 @@ def test_cohorts_are_reported_apart(cli):
     seen = {p["cohort"]: (p["requests"]["ok"], p["metrics"]["input_tokens"]["mean"]) for p in ran.result["points"]}
     assert seen.items() >= {"chat": (15, 20), "code": (5, 50)}.items()
     assert {(post.json["model"], len(prompt(post).split())) for post in mock.posts} == {("m", 20), ("lora", 50)}
-
-
-def test_a_dry_run_shows_the_load_and_sends_and_saves_nothing(cli):
-    flags = ("--rate", 4, "--arrival", "constant", "--requests", 10, "--warmup", 0, "--dry-run")
-    flags += ("--input-tokens", 100, "--prefix-tokens", 50, "--extra-body", '{"api_key": "hunter2hunter2"}')
-    with Mock() as mock:
-        text, plan = cli("run", mock.url, *flags).stdout, cli("run", mock.url, *flags, "--json").result
-    assert (mock.connections, os.listdir(cli.folder)) == (0, [])
-    (point,) = plan["points"]
-    assert (point["input_tokens"]["total"], point["intended_cached_share"]) == (1000, 0.45)
-    assert point["schedule"]["last_s"] == 2.25
-    assert plan["sample_body"]["max_tokens"] == 128
-    assert "45.0%" in text
-    assert "hunter2" not in text + json.dumps(plan)

@@ -5,7 +5,7 @@ import json
 import random
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +13,6 @@ import numpy as np
 
 from infermeter._load.schedule import arrival_offsets, planned_requests
 from infermeter._model import secrets
-from infermeter._model.errors import InputError
 from infermeter._model.escaping import printable
 from infermeter._model.note import Note
 from infermeter._model.request import Request, Workload
@@ -23,60 +22,70 @@ from infermeter._model.workload import TEXT_APIS
 from infermeter._protocols.api import JSON, Call
 from infermeter._protocols.apis import APIS
 from infermeter._workloads.source import Calibration, open_source
+from infermeter._workloads.tensors import Sequences, check_tensor_flags
 
 _SAMPLED_REQUESTS = 20_000  # over all points
 _UNPLANNED_REQUESTS = 1000
 _SHOWN_CHARACTERS = 200
 _SHOWN_ITEMS = 8
 _SHOWN_TIMES = 8
+_NO_BODY = (
+    "No body is shown, since only the server knows a model's inputs. The run checks shapes, batch sizes and data "
+    "against them, and learns whether the model takes sequences."
+)
+_key = msgspec.json.encode
 
 
 def dry_run(target: Target, specs: Sequence[Spec], warnings: Sequence[Note] = ()) -> dict[str, Any]:
-    if target.is_tensor:
-        raise InputError("--dry-run cannot show tensors, since only the server knows a model's inputs.")
-    key = msgspec.json.encode
-    sources = {
-        key(spec): open_source(spec, target.api) for spec in {key(s.workload): s.workload for s in specs}.values()
-    }
+    """`warnings` are those that the flags alone have earned."""
+    sample_size = max(100, _SAMPLED_REQUESTS // len(specs))
+    plan = _tensor_plan(specs, sample_size) if target.is_tensor else _text_plan(target, specs, sample_size)
+    plan["warnings"] = msgspec.to_builtins(list(dict.fromkeys([*warnings, *plan["warnings"]])))
+    return {"dry_run": True, "url": target.public()["url"], "seed": specs[0].seed, **plan}
+
+
+def _text_plan(target: Target, specs: Sequence[Spec], sample_size: int) -> dict[str, Any]:
+    workloads = {_key(spec.workload): spec.workload for spec in specs}
+    sources = {key: open_source(workload, target.api) for key, workload in workloads.items()}
     points, started = [], Counter[bytes]()
     for spec in specs:
         extent = spec.extent.settled(spec.load)
         warmups = extent.warmup_requests or (2**31 if extent.warmup_s else 0)
-        workload = sources[key(spec.workload)].workload(spec.salt, Calibration(), text=False, warmups=warmups)
-        points.append(_point(spec, workload, max(100, _SAMPLED_REQUESTS // len(specs)), target.api in TEXT_APIS))
-        started[key(spec.workload)] += points[-1]["conversations"] or 0
-    notes: list[Note | None] = [note for source in sources.values() for note in source.warnings]
-    notes += warnings
-    notes += [source.reuse_warning(started[own]) for own, source in sources.items()]
-    first = sources[key(specs[0].workload)].workload(specs[0].salt, Calibration()).request(0)
+        workload = sources[_key(spec.workload)].workload(spec.salt, Calibration(), text=False, warmups=warmups)
+        points.append(_point(spec, workload, sample_size))
+        started[_key(spec.workload)] += points[-1]["conversations"] or 0
+    notes = [note for source in sources.values() for note in source.warnings]
+    notes += filter(None, (source.reuse_warning(started[key]) for key, source in sources.items()))
+    first = sources[_key(specs[0].workload)].workload(specs[0].salt, Calibration()).request(0)
     return {
-        "dry_run": True,
-        "url": target.public()["url"],
-        "seed": specs[0].seed,
         "workloads": [source.describe() for source in sources.values()],
         "points": points,
         "sample_body": _sample_body(target, first),
-        "warnings": msgspec.to_builtins(list(dict.fromkeys(filter(None, notes)))),
+        "warnings": notes,
     }
 
 
-def _point(spec: Spec, workload: Workload, sample_size: int, has_output: bool) -> dict[str, Any]:
+def _tensor_plan(specs: Sequence[Spec], sample_size: int) -> dict[str, Any]:
+    """Requests without tensors stand in, which is enough to count and to schedule them."""
+    points, workloads = [], {}
+    for spec in specs:
+        asked = spec.workload
+        check_tensor_flags(asked)
+        steps = (asked.tensors and asked.tensors.sequence_length) or 1
+        points.append(_point(spec, Sequences([[()]], [steps], batched=False, seed=0), sample_size))
+        workloads[_key(asked)] = msgspec.to_builtins(asked) | asked.label()
+    return {"workloads": list(workloads.values()), "points": points, "sample_body": None, "warnings": []}
+
+
+def _point(spec: Spec, workload: Workload, sample_size: int) -> dict[str, Any]:
     extent = spec.extent.settled(spec.load)
     planned = planned_requests(spec.load, spec.extent, workload) or extent.requests
     limit = planned or _UNPLANNED_REQUESTS
     conversations = _conversations(workload, limit)
-    numbers = random.Random(0).sample(
-        range(conversations), min(conversations, max(1, sample_size * conversations // limit))
-    )
-    requests = [
-        workload.request(number, [""] * turn)
-        for number in numbers
-        for turn in range(
-            min(workload.requests_before(number + 1), limit, workload.requests_before(number) + sample_size)
-            - workload.requests_before(number)
-        )
-    ]
+    requests = list(_sample(workload, conversations, limit, sample_size))
     inputs = [request.input_tokens or 0 for request in requests]
+    outputs = [request.output_tokens or 0 for request in requests] if spec.workload.api in TEXT_APIS else []
+    shared = sum(request.shared_tokens for request in requests)
     cohorts = Counter(request.cohort for request in requests)
     return {
         "load": msgspec.to_builtins(spec.load),
@@ -87,13 +96,20 @@ def _point(spec: Spec, workload: Workload, sample_size: int, has_output: bool) -
         "conversations": planned and conversations,
         "sampled_requests": len(requests),
         "input_tokens": _figures(inputs, planned),
-        "output_tokens": _figures([request.output_tokens or 0 for request in requests], planned)
-        if has_output
-        else None,
-        "intended_cached_share": sum(request.shared_tokens for request in requests) / (sum(inputs) or 1),
+        "output_tokens": _figures(outputs, planned),
+        "intended_cached_share": shared / sum(inputs) if any(inputs) else None,
         "cohorts": {name: count / len(requests) for name, count in cohorts.items()} if spec.workload.cohorts else {},
         "schedule": _schedule(spec, workload, planned or 0, conversations),
     }
+
+
+def _sample(workload: Workload, conversations: int, requests: int, size: int) -> Iterator[Request]:
+    """About `size` of the first `requests`, as whole conversations."""
+    count = min(conversations, max(1, size * conversations // requests))
+    for number in random.Random(0).sample(range(conversations), count):
+        turns = min(workload.requests_before(number + 1), requests) - workload.requests_before(number)
+        for turn in range(min(turns, size)):
+            yield workload.request(number, [""] * turn)
 
 
 def _conversations(workload: Workload, requests: int) -> int:
@@ -144,12 +160,18 @@ def dry_run_text(plan: dict[str, Any]) -> str:
         for own in [cohort["workload"] for cohort in described.get("cohorts", ())] or [described]:
             lines += _file_lines(own)
     for point in plan["points"]:
-        lines += ["", f"{point['name']}: {_pairs(point['workload'])}", *_point_lines(point)]
+        lines += ["", f"{point['name']}: {_pairs(point['workload'])}".removesuffix(": "), *_point_lines(point)]
     wrapped = [part for line in lines for part in _wrapped(line)]
-    body = json.dumps(plan["sample_body"], indent=2, ensure_ascii=False).split("\n")
-    wrapped += ["", "The first body, before the probe fits its fields and length to the server:", *map(printable, body)]
+    wrapped += ["", *_body_lines(plan["sample_body"])]
     wrapped += [part for note in plan["warnings"] for part in ("", *_wrapped(f"Warning: {note['message']}"))]
     return "\n".join(wrapped)
+
+
+def _body_lines(body: Any) -> list[str]:
+    if body is None:
+        return _wrapped(_NO_BODY)
+    lines = json.dumps(body, indent=2, ensure_ascii=False).split("\n")
+    return ["The first body, before the probe fits its fields and length to the server:", *map(printable, lines)]
 
 
 def _wrapped(line: str) -> list[str]:
@@ -178,7 +200,8 @@ def _point_lines(point: dict[str, Any]) -> list[str]:
     extent, requests = point["extent"], point["requests"]
     amount = [f"{requests:,}"] if requests else []
     if point["conversations"] != requests:
-        amount.append(f"in {point['conversations']:,} conversations")
+        kind = "sequences" if "sequence_length" in point["workload"] else "conversations"
+        amount.append(f"in {point['conversations']:,} {kind}")
     if "duration_s" in extent:
         amount.append(f"within {extent['duration_s']:g} s" if requests else f"for {extent['duration_s']:g} s")
     warmup = f"{extent['warmup_s']:g} s" if extent.get("warmup_s") else extent.get("warmup_requests")
@@ -186,7 +209,8 @@ def _point_lines(point: dict[str, Any]) -> list[str]:
     for side in ("input", "output"):
         if figures := point[f"{side}_tokens"]:
             rows[side] = ", ".join(f"{key} {value:,.0f}" for key, value in figures.items() if value is not None)
-    rows["sharing"] = f"{point['intended_cached_share']:.1%} of the input tokens are meant to hit the prefix cache"
+    if (share := point["intended_cached_share"]) is not None:
+        rows["sharing"] = f"{share:.1%} of the input tokens are meant to hit the prefix cache"
     if point["cohorts"]:
         rows["cohorts"] = ", ".join(f"{name} {share:.0%}" for name, share in point["cohorts"].items())
     if schedule := point["schedule"]:

@@ -1,5 +1,6 @@
 """Requests for a tensor model, from its own description of its inputs."""
 
+import os
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from infermeter._model.errors import InputError, unknown
 from infermeter._model.note import Note
 from infermeter._model.request import Request
 from infermeter._model.tensors import NUMPY_TYPES, Inference, Tensor, TensorModel, TensorSpec
+from infermeter._model.units import flag_name
 from infermeter._model.workload import WorkloadSpec
 from infermeter._workloads import tensors_data as data
 from infermeter._workloads.tensors_data import MAX_BYTES, Sample, Shapes
@@ -20,6 +22,7 @@ from infermeter._workloads.tensors_data import MAX_BYTES, Sample, Shapes
 DEFAULT_SEQUENCE_LENGTH = 20
 _MOST_RANDOM_SAMPLES, _RANDOM_BYTES = 64, 16 << 20
 _SEQUENCE_IDS = 2**31 - 1  # some models keep the id in an INT32
+_MADE_UP = ("random", "zero")
 _FLAG_NAMES = {"prefix_share": "prefix_tokens", "give_up_s": "give_up", "images": "image", "cohorts": "cohort"}
 
 
@@ -70,7 +73,7 @@ class TensorSource:
     """The constructor checks the flags and files against the model. `spec` is what labels a point."""
 
     def __init__(self, spec: WorkloadSpec, model: TensorModel) -> None:
-        _refuse_text_flags(spec)
+        check_tensor_flags(spec)
         self._asked = asked = spec.tensors or TensorSpec()
         self._model = model = _as_shaped(model, asked.shapes)
         self._batch_size = spec.batch_size or 1
@@ -79,7 +82,7 @@ class TensorSource:
         _check_inputs(model, asked.shapes)
         self._check_batch_size()
         self._read: list[list[Sample]] = []
-        if asked.data in ("random", "zero"):
+        if asked.data in _MADE_UP:
             inputs = [one for one in model.inputs if not one.optional or one.name in asked.shapes]
             self._made_up = {one: data.settled_shape(one, asked.shapes, inputs) for one in inputs}
             self._sample_bytes = sum(data.made_up_size(*pair) for pair in self._made_up.items())
@@ -118,8 +121,6 @@ class TensorSource:
         try:
             if path.is_dir():
                 return [data.read_folder(path, inputs, asked.shapes, asked.sequence_length)]
-            if not path.exists():
-                raise InputError(f"--input-data {path} does not exist. Give random, zero, a folder or a JSON file.")
             if path.suffix.lower() in (".npy", ".bin", ".raw") or path.name in [spec.name for spec in inputs]:
                 raise InputError(f"--input-data takes the folder that holds {path.name}, with one file per input.")
             sequences, has_expected = data.read_entries(path, inputs, asked.shapes)
@@ -160,10 +161,14 @@ class TensorSource:
             raise InputError(f"A step of a sequence is one sample, so a batch size of {size} cannot be sent.")
 
 
-def _refuse_text_flags(spec: WorkloadSpec) -> None:
-    for key in msgspec.to_builtins(spec).keys() - {"api", "tensors", "batch_size"}:
-        flag = _FLAG_NAMES.get(key, key).replace("_", "-")
-        raise InputError(f"--{flag} does not apply to a tensor model. Use --shape, --batch-size and --input-data.")
+def check_tensor_flags(spec: WorkloadSpec) -> None:
+    """What can be refused before the server has described its model."""
+    if keys := [key for key in msgspec.to_builtins(spec) if key not in ("api", "tensors", "batch_size")]:
+        flag = flag_name(_FLAG_NAMES.get(keys[0], keys[0]))
+        raise InputError(f"{flag} does not apply to a tensor model. Use --shape, --batch-size and --input-data.")
+    asked = spec.tensors or TensorSpec()
+    if asked.data not in _MADE_UP and not os.path.exists(asked.data):
+        raise InputError(f"--input-data {asked.data} does not exist. Give random, zero, a folder or a JSON file.")
 
 
 def _as_shaped(model: TensorModel, shapes: Shapes) -> TensorModel:
