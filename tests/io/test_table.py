@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infermeter._io.table import open_table
+from infermeter._io.table import find_header, open_table
 from infermeter._model.errors import InputError
 
 
@@ -33,6 +33,31 @@ def test_a_table_reads_the_same_however_it_was_saved(opened, text, line):
         (row,) = table
         assert (row[0], row[1][table.column("name")]) == (line, "a")
         assert table.number(row, table.column("request_tokens")) == 1024.5
+
+
+@pytest.mark.parametrize(
+    ("text", "header"),
+    [
+        ("prompt,kind\nquestion,text", 0),
+        ("prompt,kind,field\nhello,question,text", 0),
+        (",prompt\n0,text", 0),
+        (",prompt\nfirst,text", 0),
+        ('id,prompt\n1,"Fill in:\n| question | text |\nquestion,text,prompt"', 0),
+        ("prompt\ntext", 0),
+        ("prompt\nWhat is it for?, text", 0),
+        ("Prompt\nExported today\nid,prompt", 2),
+        ("My list, second try\nid,prompt", 1),
+        ("Exported,2024-05-10\nid,prompt", 1),
+        ("Text,mine\nid,prompt,question", 1),
+        ("ask,kind\nhello,text", None),
+        ("ask, kind\nhello, text", None),
+        ("ask;kind\n\nWhy?;code\n\nhello;text", None),
+        ("1,hello\n2,text", None),
+    ],
+)
+def test_neither_a_title_nor_data_is_taken_for_the_header(text, header):
+    found = find_header(text.splitlines(keepends=True), ["prompt", "question", "text"])
+    assert (found and found[0]) == header
 
 
 @given(st.lists(st.text('x,;"\n\té', min_size=1).filter(str.strip), min_size=1, max_size=5), st.sampled_from(",;\t"))

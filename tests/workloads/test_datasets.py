@@ -3,8 +3,7 @@ import json
 import pytest
 
 from infermeter._model.errors import InputError
-from infermeter._model.workload import parse_workloads
-from infermeter._workloads.source import Calibration, open_source
+from infermeter._workloads.source import Calibration
 from infermeter._workloads.words import COMMON_WORDS
 from tests.workloads.making import requests, source, workload, write_lines, write_tokenizer
 
@@ -71,7 +70,7 @@ def test_no_part_of_a_row_is_lost(tmp_path, name, text, sent):
 
 def test_a_table_of_unknown_columns_names_them_and_the_flag(tmp_path):
     (tmp_path / "a.csv").write_text("id,ask\n1,Why?\n")
-    with pytest.raises(InputError, match=r"'id,ask'; expected one of 'messages'.*--column prompt=NAME"):
+    with pytest.raises(InputError, match=r"a column of: messages.*'id,ask'.*--column prompt=NAME"):
         source(dataset=str(tmp_path / "a.csv"))
     assert requests(1, dataset=str(tmp_path / "a.csv"), column=["prompt=ask"])[0].prompt == "Why?"
 
@@ -91,21 +90,6 @@ def test_parquet(tmp_path):
     assert (request.messages, request.output_tokens) == (rows[0]["messages"], 9)
 
 
-def test_a_hub_file_is_fetched_by_its_name(tmp_path, monkeypatch):
-    asked = []
-
-    def fetch(*names, **options):
-        asked.append((*names, options))
-        return write_lines(tmp_path / "a.jsonl", "hello")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", fetch)
-    assert requests(1, dataset="hf://datasets/org/chats@v2/data/a.jsonl")[0].prompt == "hello"
-    assert asked == [("org/chats", "data/a.jsonl", {"repo_type": "dataset", "revision": "v2"})]
-    with pytest.raises(InputError, match="No such file"):
-        source(dataset="org/chats")
-    assert len(asked) == 1
-
-
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -118,7 +102,9 @@ def test_a_hub_file_is_fetched_by_its_name(tmp_path, monkeypatch):
         ("a.jsonl", '{"prompt": "a", "max_tokens": -1}', r"'max_tokens' is '-1'"),
         ("a.jsonl", '{"timestamp": 0, "input_length": 5}', r"--trace"),
         ("a.jsonl", '{"prompt": " "}', r"line 1: nothing to send"),
-        ("a.json", '[{"prompt": "a"}, 7]', r"a.json, entry 2"),
+        ("a.json", '[{"prompt": "a"}, 7]', r"a.json, line 1, entry 2"),
+        ("a.json", '\n[\n {"prompt": "],"},\n\n {\n  "foo": 1\n }\n]', r"a.json, line 5, entry 2: no prompt"),
+        ("a.json", '{"about": {"data": 1},\n "data": [\n {"text": "a"},\n {"text": 5}]}', r"line 4, entry 2"),
         ("a.jsonl", "", r"a.jsonl is empty"),
         ("a.json", "[]", r"a.json is empty"),
         ("a.txt", "\n", r"a.txt is empty"),
@@ -200,9 +186,10 @@ def test_every_row_is_sent_before_any_is_sent_again(tmp_path):
     [
         ("a.jsonl", '{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid"),
         ("a.csv", "id,ask,kind\n1,a,text\n2,b,c\n", "no header"),
+        ("a.csv", "ask,kind\nWhy?,text\nHow?,code\n", "no header.*'ask,kind'"),
     ],
 )
 def test_a_fault_is_not_blamed_on_a_later_row(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=words):
-        open_source(parse_workloads({"dataset": str(tmp_path / name)})[0], "chat")
+        source(dataset=str(tmp_path / name))

@@ -66,6 +66,8 @@ def test_fractions_under_mooncakes_columns_may_be_seconds(tmp_path):
         ("a.jsonl", '{"time": 0, "input_len": 5}\n\n{"time": 1}', "line 3: found the keys 'time'; expected.*input_len"),
         ("a.jsonl", '{"time": 0, "input_len": 5}\n{"time": 1, "input_len": -5}', "line 2, input_len: '-5'"),
         ("a.jsonl", '{"time": 0, "input_len": true}', "line 1, input_len"),
+        ("a.json", '[{"time": 0, "input_len": 5},\n\n{"time": 1, "input_len": -5}]', "line 3, entry 2, input_len"),
+        ("a.csv", "t,n\n0,5\n", "no header.*--column time=NAME"),
         ("a.jsonl", '{"time": NaN, "input_len": 5}', "line 1, time"),
         ("a.jsonl", '{"time": 0, "input_len": 5, "hash_ids": 3}', "not a list"),
         ("a.jsonl", '{"time": 0, "input_len": 100000, "hash_ids": [1]}', "--block-tokens"),

@@ -4,25 +4,21 @@ import csv
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from infermeter._io.text import MAX_BYTES, open_text
+from infermeter._io.numerals import decimal_marks, readings
+from infermeter._io.text import open_text
 from infermeter._model.errors import InputError
 
 MAX_TITLE_LINES = 50
-MAX_CELL_CHARACTERS = 64 << 20
+_MAX_CELL_CHARACTERS = 64 << 20
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 200  # that show how the file writes its numbers
-_NUMBER_BY_MARK = {
-    mark: re.compile(
-        rf"[+-]?(([1-9]\d{{0,2}}([{group}' \u2019\u00a0\u202f]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?",
-        re.ASCII,
-    )
-    for mark, group in (".,", ",.")
-}
+_NAME = re.compile(r"\W{0,2}[^\W\d].{0,60}(?<![.?!])")  # unlike a number, a date or a sentence
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -37,16 +33,14 @@ class Table:
 
     def __init__(self, path: Path, lines: Iterable[str], header_line: int, delimiter: str, ragged: bool) -> None:
         self.path, self.header_line, self._delimiter, self._ragged = path, header_line, delimiter, ragged
-        self.header: list[str] = []
         self.short_line: int | None = None  # the latest row read that had fewer cells than the header
-        self._rows = self._read(lines)
-        self.header = [cell.strip() for cell in next(self._rows)[1]]
-        while not self.header[-1]:
-            self.header.pop()
+        rows = self._read(lines)
+        self.header = _trimmed(next(rows)[1])
+        self._rows = map(self._fitted, rows)
         self._sample = list(islice(self._rows, _SAMPLE_ROWS))
-        self._mark = _decimal_mark(cell.strip() for _, cells in self._sample for cell in cells if len(cell) < 40)
+        self._marks = decimal_marks(cell.strip() for _, cells in self._sample for cell in cells if len(cell) < 40)
         # Programs write 1.234, so only semicolons or a decimal comma elsewhere put it in doubt.
-        self._plain = self._mark == "." or (self._mark is None and delimiter != ";")
+        self._plain = self._marks == {"."} or (not self._marks and delimiter != ";")
 
     def __iter__(self) -> Iterator[Row]:
         return chain(self._sample, self._rows)
@@ -80,14 +74,14 @@ class Table:
         return InputError(f"{self.path}, line {row[0]}, {name}: {row[1][column].strip()[:60]!r} {problem}.")
 
     def _written_number(self, row: Row, column: int, whole: bool) -> float:
-        readings = _readings(row[1][column].strip())
-        if not readings:
+        cell = row[1][column].strip()
+        if not (found := readings(cell)):
             raise self.error(row, column, "is not a number")
-        if self._mark in readings:
-            return readings[self._mark]
-        if self._mark is None and self._delimiter == ";" and "," in row[1][column] and not whole:
-            return min(readings.values())  # decimal commas are why spreadsheets use semicolons
-        values = sorted({value for value in readings.values() if value.is_integer() or not whole} or readings.values())
+        if len(self._marks) == 1 and (mark := min(self._marks)) in found:
+            return found[mark]
+        if not self._marks and self._delimiter == ";" and "," in cell and not whole:
+            return min(found.values())  # decimal commas are why spreadsheets use semicolons
+        values = sorted({value for value in found.values() if value.is_integer() or not whole} or found.values())
         if len(values) > 1:
             choice = " or ".join(f"{value:.15g}" for value in values)
             raise self.error(row, column, f"could mean {choice}. Save it without thousands separators, in a comma CSV")
@@ -99,7 +93,7 @@ class Table:
         try:
             for cells in reader:
                 if (cells and cells[0].strip()) or any(cell.strip() for cell in cells):
-                    yield line, cells if len(cells) == len(self.header) else self._fitted(line, cells)
+                    yield line, cells
                 line = self.header_line + reader.line_num
         except csv.Error as error:
             raise InputError(
@@ -107,67 +101,97 @@ class Table:
                 'a " inside a cell is not doubled.'
             ) from None
 
-    def _fitted(self, line: int, cells: list[str]) -> list[str]:
+    def _fitted(self, row: Row) -> Row:
+        line, cells = row
         width = len(self.header)
-        if width and not self._ragged and any(cell.strip() for cell in cells[width:]):
+        if len(cells) == width:
+            return row
+        if not self._ragged and any(cell.strip() for cell in cells[width:]):
             raise InputError(
                 f"{self.path}, line {line} has {len(cells)} cells, but the header has {width}. "
                 f"Put quotes around a cell that holds a {self._delimiter!r}."
             )
         if len(cells) < width:
             self.short_line = line
-        return cells + [""] * (width - len(cells))
+        return line, cells + [""] * (width - len(cells))
 
 
 @contextmanager
-def open_table(
-    path: Path, expected: Collection[str], limit: int = MAX_BYTES, *, ragged: bool = False
-) -> Iterator[Table]:
-    """Its header is the early line with the most `expected` names. Only if `ragged` may a row be wider than that."""
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    with open_text(path, limit) as file:
+def open_table(path: Path, expected: Collection[str], *, ragged: bool = False, advice: str = "") -> Iterator[Table]:
+    """Only if `ragged` may a row be wider than the header. `advice` is for a table with no `expected` column."""
+    with open_text(path) as file:
         head = list(islice(file, MAX_TITLE_LINES))
+        if not (first := next((line.strip() for line in head if line.strip()), None)):
+            raise InputError(f"{path} is empty.")
         if not (found := find_header(head, expected)):
-            first = next((line.strip() for line in head if line.strip()), None)
-            if first is None:
-                raise InputError(f"{path} is empty.")
-            raise InputError(f"{path} has no header with a column of: {', '.join(expected)}. It starts {first[:80]!r}.")
+            raise InputError(
+                f"{path} has no header with a column of: {', '.join(expected)}. It starts {first[:200]!r}. "
+                f"If the header is further down, delete the lines above it. {advice}".strip()
+            )
         index, delimiter = found
         yield Table(path, chain(head[index:], file), index + 1, delimiter, ragged)
 
 
+class _Candidate(NamedTuple):
+    """An early row, as one delimiter splits it."""
+
+    line: int  # from 0
+    delimiter: str
+    width: int  # up to its last filled cell
+    known: int  # how many expected names it has
+    only_names: bool
+    spaced: bool  # after the delimiter, as in prose
+
+
 def find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str] | None:
-    """Which line is the header, and its delimiter. A `sep=` line is passed over like any title."""
-    wanted, best, found, alone = set(map(column_name, expected)), 0, None, False
-    above: dict[str, tuple[int, int]] = {}  # by delimiter: the last line that was not empty, and its filled cells
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
-            names = len(wanted.intersection(map(column_name, cells)))
-            filled = sum(bool(cell.strip()) for cell in cells)
-            last, last_filled = above.get(delimiter, (-1, 0))
-            is_data = names == 1 and last_filled == filled > 2  # a cell "text" under a header of unknown names
-            under_title = alone and found and found[0] == last and names == 1 < filled  # such as "Prompts"
-            if filled:
-                above[delimiter] = index, filled
-            if (names > best and not is_data) or under_title:
-                # Spreadsheets that save with semicolons leave the commas in a lone column unquoted.
-                best, found = names, (index, delimiter if len(cells) > 1 else _NO_DELIMITER)
-                alone = filled == 1
-    return found
+    """The index of the first line with an `expected` name that is neither a title nor data, and its delimiter.
+
+    csv.Sniffer cannot tell this: titles and cells of prose mislead it. A `sep=` line is passed over like any title.
+    """
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    wanted = set(map(column_name, expected))
+    rows = [row for delimiter in _DELIMITERS for row in _candidates(lines, delimiter, wanted)]
+    header = None
+    for row in sorted(rows, key=lambda row: (row.line, -row.known, -row.width)):
+        if not row.known or any(_is_data(row, above) for above in rows):
+            continue
+        if header is None or _displaces(row, header):
+            header = row
+    if header is None:
+        return None
+    # Spreadsheets that save with semicolons leave the commas in a lone column unquoted.
+    return header.line, header.delimiter if header.delimiter in lines[header.line] else _NO_DELIMITER
 
 
-def _readings(cell: str) -> dict[str, float]:
-    """What the cell means with a decimal point, and with a decimal comma, where it means anything."""
-    readings = {
-        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(",", "."))
-        for mark, pattern in _NUMBER_BY_MARK.items()
-        if pattern.fullmatch(cell)
-    }
-    return {mark: value for mark, value in readings.items() if math.isfinite(value)}
+def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[_Candidate]:
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    with suppress(csv.Error):  # the table reports it, if this is its delimiter
+        for cells in map(_trimmed, reader):
+            known = len(wanted.intersection(column_name(cell) for cell in cells if len(cell) < 1000))
+            only_names = all(_NAME.fullmatch(cell) for cell in cells if cell)
+            yield _Candidate(line, delimiter, len(cells), known, only_names, f"{delimiter} " in lines[line])
+            line = reader.line_num
 
 
-def _decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that the cells which can be read in only one way agree on; empty if they disagree."""
-    marks = {mark for readings in map(_readings, cells) if len(readings) == 1 for mark in readings}
-    return "" if len(marks) > 1 else next(iter(marks), None)
+def _may_be_title(above: _Candidate, row: _Candidate) -> bool:
+    return above.width == 1 or not above.only_names or (above.spaced and not row.spaced)
+
+
+def _is_data(row: _Candidate, above: _Candidate) -> bool:
+    """Such as `Why?,text` under `ask,kind`, a header of unknown names."""
+    alike = above.line < row.line and above.delimiter == row.delimiter and above.width == row.width > 1
+    return alike and row.known == 1 and not (row.only_names and _may_be_title(above, row))
+
+
+def _displaces(row: _Candidate, above: _Candidate) -> bool:
+    """A title may hold an expected name too, such as `Prompts`; and so may data, such as `question,text`."""
+    if _may_be_title(above, row):
+        return (row.known, row.width) > (above.known, above.width) and (row.known > 1 or row.only_names)
+    return row.delimiter == above.delimiter and row.known > above.known and row.width > above.width
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

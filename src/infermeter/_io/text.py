@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +14,8 @@ MAX_BYTES = 2 << 30
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 1_000_000
 _SPACE = re.compile(r"\s*")
+_BETWEEN_ITEMS = re.compile(r"[\s,:]*")
+_decode = json.JSONDecoder().raw_decode
 
 
 @contextmanager
@@ -66,16 +68,16 @@ def json_values(path: Path, limit: int = MAX_BYTES) -> Iterator[tuple[int, Any]]
 
 
 def _values_in(text: str, path: Path, first_line: int) -> Iterator[tuple[int, Any]]:
-    decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        line, start = line + text.count("\n", start, space.end()), space.end()
+    line, start, end = first_line, 0, 0
+    while (at := _after(_SPACE, text, end)) < len(text):
+        line, start = line + text.count("\n", start, at), at
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _decode(text, start)
         except json.JSONDecodeError as error:
-            place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
             row, line_end, rest = text[start : error.pos].partition("\n")
             if row.startswith('{"') and line_end and not rest.strip() and text.startswith("{", error.pos):
                 raise InputError(f"{path}, line {line}: not valid JSON (the row is never closed).") from None
+            place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
             never_closed = error.msg.startswith("Unterminated") or not re.search(r"[\]}]", text[error.pos :])
             if never_closed and text[start] in "[{":
                 raise InputError(f"{place}: the JSON stops in mid-value. The file was cut off.") from None
@@ -83,6 +85,37 @@ def _values_in(text: str, path: Path, first_line: int) -> Iterator[tuple[int, An
         except (ValueError, RecursionError):
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply or has an endless number.") from None
         yield line, value
+
+
+def json_place(path: Path, steps: Sequence[str | int]) -> str:
+    """For a message: the file, with the line of the value that these keys and indexes lead to.
+
+    It reads the file again, since no parser tells a value's place, and a sound file should not pay for it.
+    """
+    if not path.is_file():  # a pipe can be read only once
+        return str(path)
+    text = read_text(path)
+    at = _after(_SPACE, text, 0)
+    for step in steps:
+        starts = _item_starts(text, at)
+        if isinstance(step, int):
+            at = next(islice(starts, step, None))
+        else:
+            at = {_decode(text, key)[0]: value for key, value in zip(starts, starts, strict=True)}[step]
+    line = 1 + text.count("\n", 0, at)
+    return f"{path}, line {line}"
+
+
+def _item_starts(text: str, bracket: int) -> Iterator[int]:
+    """Of an array's values, or of an object's keys and values in turn."""
+    end = bracket + 1
+    while text[at := _after(_BETWEEN_ITEMS, text, end)] not in "]}":
+        yield at
+        end = _decode(text, at)[1]
+
+
+def _after(gap: re.Pattern[str], text: str, at: int) -> int:
+    return found.end() if (found := gap.match(text, at)) else at
 
 
 def read_yaml(path: Path, limit: int = MAX_YAML_BYTES) -> Any:

@@ -1,17 +1,16 @@
 """What to send, as the user asked for it."""
 
-import shlex
 from collections.abc import Mapping
 from itertools import product
 from pathlib import PurePath
 from typing import Any, TypedDict
 
-import msgspec
 from msgspec import Struct, structs
 
-from infermeter._model import secrets
+from infermeter._model.cohort_text import split_cohort
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.lengths import parse_length_levels, parse_lengths
+from infermeter._model.target import TENSOR_APIS
 from infermeter._model.tensors import TensorSpec, parse_tensors
 from infermeter._model.units import MAX_LEVELS, flag_name, parse_count, parse_levels, parse_number, parse_seconds
 
@@ -19,20 +18,22 @@ DEFAULT_INPUT_TOKENS = 256
 DEFAULT_SPEECH_WORDS = 24
 DEFAULT_OUTPUT_TOKENS = 128
 TEXT_APIS = ("chat", "completions", "responses", "messages")
-_TEXTLESS_APIS = ("transcription", "kserve", "kserve-grpc")
+_TEXTLESS_APIS = ("transcription", *TENSOR_APIS)
 MAX_TURNS = 10_000
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _DATASET_FORMATS = ("jsonl", "json", "csv", "text", "parquet")
 _COLUMN_ROLES = {"dataset": ("prompt", "system", "reply", "output"), "trace": ("time", "input", "output", "blocks")}
 _SWEPT = ("api", "input_tokens", "output_tokens", "prefix_tokens", "batch_size", "tensors")
 _NOT_IN_COHORT = ("cohort", "like", "pool", "trace", "time_unit", "block_tokens")
-_FILE_OPTIONS = {
+_NEEDS = {  # one of these flags, to have any effect
     "dataset_format": ("dataset",),
     "no_shuffle": ("dataset",),
     "unique_prompts": ("dataset",),
     "column": ("dataset", "trace"),
     "time_unit": ("trace",),
     "block_tokens": ("trace",),
+    "prefixes": ("prefix_tokens",),
+    "think_time": ("turns",),
 }
 _SET_BY_FILE = {
     "dataset": ("input_tokens", "prefix_tokens", "trace"),
@@ -170,10 +171,12 @@ def parse_workloads(flags: Mapping[str, Any], api: str | None = None) -> list[Wo
     if "pool" in given and "like" not in given:
         raise InputError("--pool has no effect without --like.")
     swept: dict[str, list[Any]] = {
-        key: _prefix_levels(given[key]) if key == "prefix_tokens" else parse_length_levels(given[key], flag_name(key))
-        for key in ("input_tokens", "output_tokens", "prefix_tokens")
+        key: parse_length_levels(given[key], flag_name(key))
+        for key in ("input_tokens", "output_tokens")
         if key in given
     }
+    if "prefix_tokens" in given:
+        swept["prefix_tokens"] = _prefix_levels(given["prefix_tokens"])
     if "batch_size" in given:
         swept["batch_size"] = parse_levels(given["batch_size"], "--batch-size")
     swept["tensors"] = parse_tensors(flags)
@@ -207,31 +210,7 @@ def _parse_mix(flags: dict[str, Any]) -> WorkloadSpec:
 
 def _parse_cohort(text: str, common: Mapping[str, Any]) -> Cohort:
     """The flags outside the cohort are its defaults, as far as they apply to it."""
-    try:
-        name, *settings = shlex.split(text)
-    except ValueError:
-        name, settings = "", []
-    if not name or "=" in name or not all("=" in setting for setting in settings):
-        raise InputError("Write --cohort as a name and its settings, such as 'chat weight=3 input-tokens=200'.")
-    if name in ("all", "default"):
-        raise InputError(f"--cohort {name}: results use that name for the whole load. Choose another.")
-    keys = ["weight", "model", "extra_body", *WorkloadFlags.__annotations__]
-    keys = [key for key in keys if key not in _NOT_IN_COHORT]
-    own: dict[str, Any] = {}
-    for setting in settings:
-        spelt, _, value = setting.partition("=")
-        if (key := spelt.lstrip("-").replace("-", "_")) not in keys:
-            raise unknown(f"setting of --cohort {name}:", spelt, [key.replace("_", "-") for key in keys])
-        if key in ("no_shuffle", "unique_prompts"):
-            own[key] = value.lower() not in ("false", "no", "0")
-        else:
-            own[key] = [*own.get(key, ()), value] if key in ("column", "image", "audio") else value
-    try:
-        body = msgspec.json.decode(own.pop("extra_body", "{}"), type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise InputError(f"--cohort {name}: extra-body takes a JSON object in single quotes ({error}).") from None
-    if secrets.public_json(body) != body:
-        raise InputError(f"--cohort {name}: its extra-body is stored in the result. Give secrets in --extra-body.")
+    name, own, body = split_cohort(text, [key for key in WorkloadFlags.__annotations__ if key not in _NOT_IN_COHORT])
     idle = (*_SET_BY_FILE["dataset"], "prefixes") if "dataset" in own else ()
     try:
         weight, model = parse_number(own.pop("weight", 1), "weight"), own.pop("model", None)
@@ -295,7 +274,7 @@ def _refuse_idle_flags(flags: dict[str, Any]) -> None:
             raise InputError(
                 f"{flag_name(key)} cannot be used with --{file}, which says what is sent. Drop one of them."
             )
-    for key, needs in (_FILE_OPTIONS | {"prefixes": ("prefix_tokens",), "think_time": ("turns",)}).items():
+    for key, needs in _NEEDS.items():
         if key in flags and not any(need in flags for need in needs):
             raise InputError(f"{flag_name(key)} has no effect without {' or '.join(map(flag_name, needs))}.")
 

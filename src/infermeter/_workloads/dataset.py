@@ -13,8 +13,9 @@ from infermeter._model.errors import InputError
 from infermeter._model.lengths import parse_lengths
 from infermeter._model.note import Note
 from infermeter._model.request import Request
-from infermeter._workloads.dataset_file import Entry, Message, read_dataset, text_of
+from infermeter._workloads.dataset_file import Entry, read_dataset
 from infermeter._workloads.draws import Draws
+from infermeter._workloads.messages import Message, text_of, text_part
 from infermeter._workloads.rows import where
 from infermeter._workloads.setting import Setting
 from infermeter._workloads.tokenizer import count_tokens
@@ -176,11 +177,7 @@ class Dataset:
 
 def _prefixed(message: Message, words: str) -> Message:
     content = message["content"] or ""
-    return message | {"content": words + content if isinstance(content, str) else [_text_part(words), *content]}
-
-
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+    return message | {"content": words + content if isinstance(content, str) else [text_part(words), *content]}
 
 
 def fitting(script: Script, context: int, output_tokens: int | None, default: int) -> Script | None:
@@ -190,4 +187,6 @@ def fitting(script: Script, context: int, output_tokens: int | None, default: in
         for turn in script.turns
     )
     count = sum(total <= context for total in accumulate(lengths))
-    return script if count == len(script.turns) else Script(script.turns[:count], script.body) if count else None
+    if count == len(script.turns):
+        return script
+    return Script(script.turns[:count], script.body) if count else None

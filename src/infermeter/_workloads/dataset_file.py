@@ -14,21 +14,21 @@ from msgspec import Struct
 from infermeter._io.table import open_table
 from infermeter._io.text import open_text
 from infermeter._model.errors import InputError
-from infermeter._model.lengths import MAX_TOKENS
+from infermeter._workloads.messages import Message, as_messages
 from infermeter._workloads.rows import (
     Place,
     Row,
-    check_header,
+    RowError,
     detect_format,
     embedded,
     find_key,
     json_rows,
     listing,
     parquet_rows,
+    token_count,
     where,
 )
 
-Message = dict[str, Any]
 MAX_ROWS = 2_000_000
 _CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 _COLUMNS = {
@@ -50,12 +50,7 @@ _PASSED = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs"),
     *("stop", "logit_bias", *_SAMPLING),
 )
-_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
-    **dict.fromkeys(("human", "prompter", "observation"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
-}
+_Names = tuple[tuple[str, tuple[str, ...]], ...]  # each role with the columns that may fill it
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -72,10 +67,6 @@ class DatasetFile(Struct, frozen=True):
     entries: list[Entry]
 
 
-class _RowError(Exception):
-    pass
-
-
 def read_dataset(path: Path, asked_format: str | None, asked_columns: dict[str, str]) -> DatasetFile:
     names = tuple((role, (asked_columns[role],) if role in asked_columns else own) for role, own in _COLUMNS.items())
     prompts = (*dict(names)["prompt"], *_BODIES)
@@ -85,7 +76,7 @@ def read_dataset(path: Path, asked_format: str | None, asked_columns: dict[str, 
     for place, row in _rows(path, kind, prompts, dict(names)):
         try:
             entries.append(_entry(place, _encodable(row), names, used))
-        except _RowError as error:
+        except RowError as error:
             raise InputError(f"{where(path, place)}: {error}") from None
         if len(entries) > MAX_ROWS:
             raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a part.")
@@ -106,18 +97,22 @@ def _rows(path: Path, kind: str, prompts: Collection[str], names: dict[str, tupl
         with open_text(path) as file:
             yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
     else:
-        if path.is_file():  # a pipe can be read only once
-            check_header(path, [*prompts, *columns], "prompt", prompts)
-        with open_table(path, [*prompts, *columns]) as table:
-            table.column(*prompts)  # refuses two of one name
-            numbers = [table.column(*names["output"]), *map(table.column, _SAMPLING)]
-            for row in table:
-                cells: list[Any] = list(row[1])
-                for column in numbers:
-                    if column is not None and cells[column].strip():
-                        number = table.number(row, column, whole=column == numbers[0])
-                        cells[column] = int(number) if number.is_integer() else number
-                yield row[0], dict(zip(table.header, cells, strict=False))
+        yield from _table_rows(path, prompts, columns, names["output"])
+
+
+def _table_rows(path: Path, prompts: Collection[str], columns: list[str], outputs: Collection[str]) -> Iterator[Row]:
+    advice = "Or add a header, or name the prompts' column with --column prompt=NAME."
+    with open_table(path, [*columns, *_BODIES], advice=advice) as table:
+        table.column(*prompts)  # refuses two of one name
+        output = table.column(*outputs)
+        numeric = [column for column in (output, *map(table.column, _SAMPLING)) if column is not None]
+        for row in table:
+            cells: list[Any] = list(row[1])
+            for column in numeric:
+                if cells[column].strip():
+                    number = table.number(row, column, whole=column == output)
+                    cells[column] = int(number) if number.is_integer() else number
+            yield row[0], dict(zip(table.header, cells, strict=False))
 
 
 def _encodable(row: Any) -> Any:
@@ -127,12 +122,13 @@ def _encodable(row: Any) -> Any:
     except UnicodeEncodeError:
         return json.loads(json.dumps(row, ensure_ascii=False).encode(errors="replace"))
     except RecursionError:
-        raise _RowError("the row is nested too deeply.") from None
+        raise RowError("the row is nested too deeply.") from None
     return row
 
 
 @lru_cache(maxsize=64)
-def _keys(found: tuple[str, ...], names: tuple[tuple[str, tuple[str, ...]], ...]) -> dict[str, str]:
+def _keys(found: tuple[str, ...], names: _Names) -> dict[str, str]:
+    """Each role that a row fills -> the row's name for it."""
     keys = {role: key for role, own in names if (key := find_key(found, own))}
     halves = ("input", "context") if find_key([keys.get("prompt", "")], ["instruction"]) else ("context",)
     if context := find_key(found, halves):
@@ -157,83 +153,56 @@ def _structure(value: Any) -> Any:
     return value
 
 
-def _entry(place: Place, row: Any, names: tuple[tuple[str, tuple[str, ...]], ...], used: dict[str, str]) -> Entry:
+def _entry(place: Place, row: Any, names: _Names, used: dict[str, str]) -> Entry:
     if isinstance(row, str | list):
-        return Entry(place, _messages(row), None, {}, False)
+        return Entry(place, as_messages(row), None, {}, False)
     if not isinstance(row, dict):
-        raise _RowError(f"found {str(row)[:40]!r}, but expected a prompt or an object that holds one.")
+        raise RowError(f"found {str(row)[:40]!r}, but expected a prompt or an object that holds one.")
     batch = next((body for key in _BODIES if isinstance(body := _structure(row.get(key)), dict)), None)
-    row = batch if batch and "prompt" not in _keys(tuple(row), names) else row
-    keys = _keys(tuple(row), names)
-    if "prompt" not in keys:
+    is_batch = False
+    if batch and "prompt" not in _keys(tuple(row), names):
+        row, is_batch = batch, True
+    columns = _keys(tuple(row), names)
+    if "prompt" not in columns:
         hint = "Give a trace with --trace." if find_key(row, ["timestamp"]) else "Name it with --column prompt=NAME."
-        raise _RowError(f"no prompt. Found the keys {listing(row)}; expected one of {listing(names[0][1])}. {hint}")
-    used.update(keys)
+        raise RowError(f"no prompt. Found the keys {listing(row)}; expected one of {listing(names[0][1])}. {hint}")
+    used.update(columns)
     # A table gives every row every column, and leaves empty those that the row does not use.
     filled = tuple(key for key, value in row.items() if value not in (None, ""))
-    read, keys = keys.values(), _keys(filled, names)
+    keys = _keys(filled, names)
     given = {role: row[key] for role, key in keys.items()}
-    prompt = given.get("prompt", "")
-    if prompt and keys["prompt"].lower() in _CONVERSATIONS and not isinstance(prompt := _structure(prompt), list):
-        raise _RowError(f"{keys['prompt']!r} holds {str(prompt)[:40]!r}, but expected a JSON list of messages.")
-    several = isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str) for item in prompt)
-    if several and keys["prompt"].lower() not in _CONVERSATIONS:
-        raise _RowError(f"{keys['prompt']!r} holds several texts. Give each its own row, or name the key 'turns'.")
-    if isinstance(prompt, str) and prompt and isinstance(given.get("context"), str):
-        prompt = f"{prompt}\n\n{given['context']}"
-    messages = _messages(prompt)
+    prompt = _prompt(given, keys.get("prompt", ""))
+    messages = as_messages(prompt)
     if isinstance(given.get("system"), str | list) and not any(m["role"] == "system" for m in messages):
         messages.insert(0, {"role": "system", "content": given["system"]})
     if isinstance(given.get("reply"), str):
         messages.append({"role": "assistant", "content": given["reply"]})
-    if batch and row is batch:
-        body = {key: value for key, value in row.items() if key not in (*_NOT_PASSED, *read, *keys.values())}
+    if is_batch:
+        taken = (*_NOT_PASSED, *columns.values(), *keys.values())
+        body = {key: value for key, value in row.items() if key not in taken}
     else:
-        body = {
-            name: _structure(row[key]) if name == "stop" else embedded(_structure(row[key]))
-            for name, key in _settings(filled).items()
-        }
+        body = {name: _setting(name, row[key]) for name, key in _settings(filled).items()}
+    try:
+        output = token_count(given["output"]) if "output" in given else None
+    except ValueError as error:
+        raise RowError(f"{keys['output']!r} is {str(given['output'])[:40]!r}, which {error}.") from None
     is_sharegpt = isinstance(prompt, list) and any(isinstance(item, str) or "from" in item for item in prompt)
-    return Entry(place, messages, _length(given.get("output"), keys.get("output")), body, is_sharegpt)
+    return Entry(place, messages, output, body, is_sharegpt)
 
 
-def _length(value: Any, key: str | None) -> int | None:
-    if value is None:
-        return None
-    number = embedded(value)
-    if type(number) not in (int, float) or not 0 <= number <= MAX_TOKENS or number % 1:
-        raise _RowError(f"{key!r} is {str(value)[:40]!r}, but expected a count of tokens up to {MAX_TOKENS:,}.")
-    return int(number)
+def _prompt(given: dict[str, Any], key: str) -> Any:
+    """A text with its context, or a list of messages."""
+    prompt = given.get("prompt", "")
+    if prompt and key.lower() in _CONVERSATIONS:
+        if not isinstance(prompt := _structure(prompt), list):
+            raise RowError(f"{key!r} holds {str(prompt)[:40]!r}, but expected a JSON list of messages.")
+    elif isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str) for item in prompt):
+        raise RowError(f"{key!r} holds several texts. Give each its own row, or name the key 'turns'.")
+    elif isinstance(prompt, str) and prompt and isinstance(given.get("context"), str):
+        return f"{prompt}\n\n{given['context']}"
+    return prompt
 
 
-def _messages(prompt: Any) -> list[Message]:
-    if not isinstance(prompt, str | list):
-        raise _RowError(f"the prompt is {str(prompt)[:40]!r}, but expected text or a list of messages.")
-    return [_message(item, number) for number, item in enumerate([prompt] if isinstance(prompt, str) else prompt, 1)]
-
-
-def _message(item: Any, number: int) -> Message:
-    if isinstance(item, str):
-        return {"role": "user", "content": item}
-    if not isinstance(item, dict):
-        raise _RowError(f"message {number} is {str(item)[:40]!r}, but expected an object with 'role' and 'content'.")
-    speaker, content = item.get("role") or item.get("from"), item.get("content", item.get("value"))
-    extras = {key: item[key] for key in _MESSAGE_KEYS if item.get(key) is not None}
-    if speaker is None or not (extras or item.keys() & {"content", "value"}):
-        raise _RowError(
-            f"message {number} has the keys {listing(item)}; expected 'role' and 'content', or 'from' and 'value'."
-        )
-    if not isinstance(content, str | list) and not (content is None and extras):
-        raise _RowError(f"message {number} holds {json.dumps(content, default=str)[:40]}, but expected text.")
-    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-        raise _RowError(f"message {number} has the role {str(speaker)[:40]!r}; expected one of {listing(_ROLES)}.")
-    if isinstance(content, list):
-        content = [part if isinstance(part, dict) else {"type": "text", "text": str(part)} for part in content]
-    return {"role": role, "content": content, **extras}
-
-
-def text_of(message: Message) -> str:
-    content = message["content"]
-    if isinstance(content, list):
-        return "".join(str(part.get("text") or "") for part in content)
-    return content or ""
+def _setting(name: str, cell: Any) -> Any:
+    """A `stop` of "1" is text, where a `top_k` of "1" is a number."""
+    return _structure(cell) if name == "stop" else embedded(_structure(cell))

@@ -7,6 +7,7 @@ from msgspec import structs
 from infermeter._model.request import Request, Workload
 from infermeter._workloads.draws import Draws
 from infermeter._workloads.media import Media
+from infermeter._workloads.messages import text_part
 from infermeter._workloads.setting import Setting
 from infermeter._workloads.words import derive
 
@@ -22,10 +23,8 @@ class WithHabits:
         return self._workload.requests_before(conversation)
 
     def request(self, conversation: int, replies: Sequence[str] = ()) -> Request:
-        request, index = (
-            self._workload.request(conversation, replies),
-            self.requests_before(conversation) + len(replies),
-        )
+        request = self._workload.request(conversation, replies)
+        index = self.requests_before(conversation) + len(replies)
         request = structs.replace(
             request,
             think_s=self._thinking.between(self._spec.think_s, index) or 0.0,
@@ -40,6 +39,6 @@ class WithHabits:
         content = messages[at]["content"]
         first = self._first_media + conversation * len(self._media)
         parts = [media.part(number) for number, media in enumerate(self._media, first)]
-        own = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        own = content if isinstance(content, list) else [text_part(content)]
         messages[at] = messages[at] | {"content": own + parts}
         return structs.replace(request, messages=messages, input_exact=False)

@@ -2,22 +2,36 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from infermeter._io.table import MAX_TITLE_LINES, column_name, find_header
-from infermeter._io.text import json_values, open_text
+from infermeter._io.table import column_name
+from infermeter._io.text import json_place, json_values, open_text
 from infermeter._model.errors import InputError, import_extra
+from infermeter._model.lengths import MAX_TOKENS
 
-Place = int | str  # a line, or words such as "row 3"
+
+class InArray(NamedTuple):
+    keys: tuple[str, ...]  # that lead to the JSON array
+    entry: int  # from 0
+
+
+Place = int | str | InArray  # a line, words such as "row 3", or an entry
 Row = tuple[Place, Any]
 _BY_SUFFIX = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
+NO_COUNT = f"is not a count of tokens from 0 to {MAX_TOKENS:,}"
 _WRAPPERS = ("data", "rows", "items", "prompts", "questions", "queries", "texts")
 _PACKED = ("gz", "zip", "zst", "bz2", "xz", "xlsx", "xls", "ods", "arrow")
 
 
+class RowError(Exception):
+    """What is wrong with a row; whoever reads the file adds the place."""
+
+
 def where(path: Path, place: Place) -> str:
+    if isinstance(place, InArray):
+        return f"{json_place(path, [*place.keys, place.entry])}, entry {place.entry + 1}"
     return f"{path}, line {place}" if isinstance(place, int) else f"{path}, {place}"
 
 
@@ -50,17 +64,6 @@ def detect_format(path: Path, columns: Collection[str]) -> str:
     return "csv" if find_key(cells, columns) else "text"
 
 
-def check_header(path: Path, columns: Collection[str], role: str, expected: Iterable[str]) -> None:
-    """Refuses a table that has none of these columns, with the flag that mends it."""
-    with open_text(path) as file:
-        head = [line for line in islice(file, MAX_TITLE_LINES) if line.strip()]
-    if head and not find_header(head, columns):
-        raise InputError(
-            f"{path} has no header with a {role} column. It starts {head[0].strip()[:200]!r}; expected one of "
-            f"{listing(expected)}. Add a header, or name the column with --column {role}=NAME."
-        )
-
-
 def json_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     """JSON Lines, an array, or an object such as {"data": [...]} around an array."""
     values = json_values(path)
@@ -69,12 +72,13 @@ def json_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     if second := next(values, None):
         return chain([first, second], values)
     document = first[1]
+    keys: tuple[str, ...] = ()
     if isinstance(document, dict) and not find_key(document, columns):
-        arrays = [value for key, value in document.items() if _holds_rows(value, key, len(document) == 1)]
-        document = arrays[0] if len(arrays) == 1 else document
-    if not isinstance(document, list) or (document and isinstance(document[0], dict) and "role" in document[0]):
+        keys = tuple(key for key, value in document.items() if _holds_rows(value, key, len(document) == 1))
+    rows = document[keys[0]] if len(keys) == 1 else document
+    if not isinstance(rows, list) or (rows and isinstance(rows[0], dict) and "role" in rows[0]):
         return iter([first])
-    return ((f"entry {number}", value) for number, value in enumerate(document, 1))
+    return ((InArray(keys, entry), row) for entry, row in enumerate(rows))
 
 
 def _holds_rows(value: Any, key: str, alone: bool) -> bool:
@@ -97,6 +101,14 @@ def parquet_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     except (OSError, ValueError, arrow.ArrowException) as error:
         reason = getattr(error, "strerror", None) or str(error)[:200]
         raise InputError(f"Cannot read {path} as Parquet: {reason}") from None
+
+
+def token_count(value: Any) -> int:
+    """A whole number, also one written as text or with a fraction of 0."""
+    number = embedded(value)
+    if type(number) not in (int, float) or not 0 <= number <= MAX_TOKENS or number % 1:
+        raise ValueError(NO_COUNT)
+    return int(number)
 
 
 def embedded(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from infermeter._io.text import read_json, read_text
+from infermeter._io.text import json_place, read_json, read_text
 from infermeter._model.errors import InputError, unknown
 from infermeter._model.tensors import NUMPY_TYPES, Input, Shape, Tensor, pack_strings, unpack_strings
 
@@ -118,33 +118,36 @@ def read_entries(file: Path, inputs: Sequence[Input], shapes: Shapes) -> tuple[l
         name = inputs[0].name if inputs else "INPUT"
         raise InputError(f'{file} needs a list of entries under "data", as in {{"data": [{{"{name}": [1, 2]}}]}}.')
     nested = all(isinstance(entry, list) and entry for entry in data)
-    sequences = [
-        [
-            _sample(entry, inputs, shapes, f"{file}, {f'sequence {number}, ' if nested else ''}entry {step}")
-            for step, entry in enumerate(entries, 1)
-        ]
-        for number, entries in enumerate(data if nested else [data], 1)
-    ]
+    sequences: list[list[Sample]] = []
+    for number, entries in enumerate(data if nested else [data]):
+        sequences.append([])
+        for step, entry in enumerate(entries):
+            try:
+                sequences[-1].append(_sample(entry, inputs, shapes))
+            except InputError as error:
+                place = json_place(file, ["data", number, step] if nested else ["data", step])
+                sequence = f"sequence {number + 1}, " if nested else ""
+                raise InputError(f"{place}, {sequence}entry {step + 1}: {error}") from None
     return sequences, "validation_data" in document
 
 
-def _sample(entry: Any, inputs: Sequence[Input], shapes: Shapes, place: str) -> Sample:
+def _sample(entry: Any, inputs: Sequence[Input], shapes: Shapes) -> Sample:
     names = [spec.name for spec in inputs]
     if not isinstance(entry, dict):
-        raise InputError(f"{place} must map each input ({', '.join(names)}) to its values.")
+        raise InputError(f"it must map each input ({', '.join(names)}) to its values.")
     if strange := [name for name in entry if name not in names]:
-        raise InputError(f"{place}: {unknown('input', strange[0], names)}")
+        raise unknown("input", strange[0], names)
     tensors = []
     for spec in inputs:
-        where, given = f"{place}: the input {spec.name}", entry.get(spec.name)
+        place, given = f"the input {spec.name}", entry.get(spec.name)
         if given is None and spec.optional:
             continue
         if given is None:
-            raise InputError(f"{where} is missing. The model needs it, as {spec.datatype} {list(spec.shape)}.")
+            raise InputError(f"{place} is missing. The model needs it, as {spec.datatype} {list(spec.shape)}.")
         shape = given.get("shape") if isinstance(given, dict) else None
-        shape = settled_shape(spec, shapes, inputs) if shape is None else _stated_shape(shape, spec, where)
+        shape = settled_shape(spec, shapes, inputs) if shape is None else _stated_shape(shape, spec, place)
         content = given.get("content", given) if isinstance(given, dict) else given
-        tensors.append(_tensor(spec, shape, _from_json(content, spec, where), where))
+        tensors.append(_tensor(spec, shape, _from_json(content, spec, place), place))
     return tuple(tensors)
 
 

@@ -18,7 +18,19 @@ from infermeter._model.errors import InputError
 from infermeter._model.lengths import MAX_TOKENS
 from infermeter._model.record import Record
 from infermeter._model.workload import TIME_UNITS
-from infermeter._workloads.rows import Row, detect_format, embedded, find_key, json_rows, listing, parquet_rows, where
+from infermeter._workloads.rows import (
+    NO_COUNT,
+    Place,
+    Row,
+    detect_format,
+    embedded,
+    find_key,
+    json_rows,
+    listing,
+    parquet_rows,
+    token_count,
+    where,
+)
 from infermeter._workloads.timestamps import Dates
 
 T = TypeVar("T")
@@ -46,7 +58,6 @@ _REGULAR: dict[str, list[Any]] = {  # each field's type and default
     "output": [_COUNT],
     "blocks": [list[Any], []],
 }
-_NO_COUNT = f"is not a count of tokens from 0 to {MAX_TOKENS:,}"
 _BATCH = 256
 _DATED = re.compile(r"\d\s*[:/-]\d")
 
@@ -70,7 +81,7 @@ class TraceFile:
             rows = json_rows(path, [*names, "sent_us"]) if kind == "json" else parquet_rows(path, names)
             self._read_objects(rows)
         else:
-            self._read_table([self._names["time"][0], *self._names["input"], *self._names["output"]])
+            self._read_table()
         if not self.hash_ids:
             self.columns.pop("blocks", None)
         if not self.times:
@@ -80,7 +91,7 @@ class TraceFile:
         self.times, self.inputs, self.outputs = array("d"), array("i"), array("i")
         self.hash_ids, self.hash_counts = array("I"), array("I")  # every row's ids, one after another, and how many
 
-    def _find_columns(self, keys: Iterable[str], place: int | str) -> None:
+    def _find_columns(self, keys: Iterable[str], place: Place) -> None:
         keys = list(keys)
         self.columns = {role: key for role, names in self._names.items() if (key := find_key(keys, names))}
         for role in ("time", "input", *self._asked):
@@ -96,11 +107,13 @@ class TraceFile:
         usual = {"mooncake": "ms", "burstgpt": "s", "bailian": "s"}.get(self.format)
         self.time_unit = stated[1].lower() if stated else usual
 
-    def _read_table(self, names: list[str]) -> None:
-        with open_table(self.path, names) as table:
+    def _read_table(self) -> None:
+        names = [*self._names["time"][: len(_TIMES)], *self._names["input"], *self._names["output"]]
+        advice = "Name other columns with --column time=NAME, input=NAME and output=NAME."
+        with open_table(self.path, names, advice=advice) as table:
             self._find_columns(table.header, table.header_line)
-            time, size = (table.column(self.columns[role]) or 0 for role in ("time", "input"))
-            output, blocks = (table.column(self.columns.get(role, "\0")) for role in ("output", "blocks"))
+            time, size = (table.column(*self._names[role]) or 0 for role in ("time", "input"))
+            output, blocks = (table.column(*self._names[role]) for role in ("output", "blocks"))
             rows = iter(table)
             while batch := list(islice(rows, _BATCH)):
                 self.dated = self.dated if self.times else bool(_DATED.search(batch[0][1][time]))
@@ -122,17 +135,19 @@ class TraceFile:
             return
         self._find_columns(first[1] if isinstance(first[1], dict) else (), first[0])
         self.columns.setdefault("blocks", "hash_ids")  # a row that shares nothing may lack the key
-        if isinstance(first[0], int) and self._read_regular_lines():
+        if isinstance(first[0], int) and self.path.is_file() and self._read_regular_lines():
             return
         time, size, output, blocks = map(self.columns.get, _COLUMNS)
         for place, row in chain([first], rows):
-            key = time
+            key = time  # the one being read, for the message
             try:
                 self.times.append(self._time(row[key]))
-                self.inputs.append(_tokens(row[key := size]))
-                if output:
-                    self.outputs.append(_tokens(row[key := output]))
-                self._add_ids(embedded(row.get(key := blocks)) or [])
+                key = size
+                self.inputs.append(token_count(row[key]))
+                if key := output:
+                    self.outputs.append(token_count(row[key]))
+                key = blocks
+                self._add_ids(embedded(row.get(key)) or [])
             except (KeyError, TypeError, IndexError):
                 found = f"the keys {listing(row)}" if isinstance(row, dict) else repr(str(row)[:40])
                 wanted = listing(filter(None, (time, size, output)))
@@ -177,7 +192,7 @@ class TraceFile:
             self.hash_ids.fromlist(ids)
         except (TypeError, OverflowError):  # real hashes: text, or numbers of more than 32 bits
             self.hash_ids = self.hash_ids if self.hash_ids.typecode == "Q" else array("Q", self.hash_ids)
-            self.hash_ids.fromlist([_small(block) for block in ids])
+            self.hash_ids.fromlist([_block_number(block) for block in ids])
         self.hash_counts.append(len(ids))
 
     def _read_records(self, rows: Iterator[Row]) -> None:
@@ -189,10 +204,10 @@ class TraceFile:
                 record = msgspec.convert(row, Record)
                 if record.warmup:
                     continue
-                self.inputs.append(_tokens(record.input_tokens or record.asked_input_tokens or 0))
+                self.inputs.append(token_count(record.input_tokens or record.asked_input_tokens or 0))
                 received = record.output_tokens if record.status == "ok" else None
-                self.outputs.append(_tokens(received or record.asked_output_tokens or 0))
-                self.shared.append(_tokens(record.shared_tokens or record.cached_tokens or 0))
+                self.outputs.append(token_count(received or record.asked_output_tokens or 0))
+                self.shared.append(token_count(record.shared_tokens or record.cached_tokens or 0))
             except ValueError as error:
                 raise InputError(f"{where(self.path, place)} is not one of infermeter's records: {error}.") from None
             if record.measurement != measurement:
@@ -217,20 +232,11 @@ def _counts(table: Table, batch: list[TableRow], column: int) -> list[int]:
         counts = [int(table.number(row, column, whole=True)) for row in batch]
     if min(counts) < 0 or max(counts) > MAX_TOKENS:
         row = next(row for row, count in zip(batch, counts, strict=True) if not 0 <= count <= MAX_TOKENS)
-        raise table.error(row, column, _NO_COUNT)
+        raise table.error(row, column, NO_COUNT)
     return counts
 
 
-def _tokens(value: Any) -> int:
-    if type(value) is int and 0 <= value <= MAX_TOKENS:
-        return value
-    number = embedded(value)
-    if type(number) not in (int, float) or not 0 <= number <= MAX_TOKENS or number % 1:
-        raise ValueError(_NO_COUNT)
-    return int(number)
-
-
-def _small(block: object) -> int:
+def _block_number(block: object) -> int:
     if isinstance(block, int | float) and 0 <= block < 2**64 and block == int(block):
         return int(block)
     return int.from_bytes(hashlib.sha256(ascii(block).encode()).digest()[:8])
