@@ -6,8 +6,10 @@ import pyarrow.parquet
 import pytest
 from msgspec import structs
 
+from infermeter._cli.export_formats import FORMATS, export
 from infermeter._model.capacity import Capacity
 from infermeter._model.errors import InputError
+from infermeter._model.escaping import markdown_text
 from infermeter._model.load import Load
 from infermeter._model.note import Note
 from infermeter._model.observation import Group
@@ -15,9 +17,10 @@ from infermeter._model.record import Record
 from infermeter._model.result import Counts, Point, Result, RuleVerdict, SloVerdict, Spread
 from infermeter._model.spec import Measurement, Spec
 from infermeter._model.workload import WorkloadSpec
-from infermeter._store.exports.formats import FORMATS, export
+from infermeter._report.summary import answers
 from infermeter._store.folder import ResultFolder
 from tests.formats.conftest import codes, vllm_run
+from tests.report.samples import kinds
 
 HOSTILE = '=1+1|<script>x</script> [a](http://b) @team "\x1b\n# c'
 
@@ -111,10 +114,46 @@ def test_text_stays_text(exported):
     odd = point(cohort=HOSTILE, config={HOSTILE: HOSTILE}, warnings=[Note("odd", HOSTILE)])
     (row,) = csv.DictReader(exported("csv", odd).splitlines(keepends=True))
     assert row["cohort"] == f"'{HOSTILE}"
-    markdown = exported("markdown", odd, target={"model": HOSTILE})
+    markdown = exported("markdown", odd, point(), target={"model": HOSTILE})
     assert not any(piece in markdown for piece in ("<script", "[a]", "http://", "@team", "\x1b", "\n# c"))
-    assert len({line.replace("\\|", "").count("|") for line in markdown.split("\n\n")[2].splitlines()}) == 1
-    assert "<script>x</script>" in ElementTree.fromstring(exported("junit", odd)).find("testsuite").get("name")
+    table = next(block for block in markdown.split("\n\n") if block.startswith("| Cohort"))
+    assert "script" in table and len({line.replace("\\|", "").count("|") for line in table.splitlines()}) == 1
+    suite = ElementTree.fromstring(exported("junit", odd, point())).find("testsuite")
+    assert "<script>x</script>" in suite.get("name")
+
+
+@pytest.mark.parametrize("kind", kinds())
+def test_markdown_has_the_answer_and_names_the_kind_over_every_table(exported, kind):
+    result = kinds()[kind]
+    text = exported("markdown", **structs.asdict(result))
+    assert markdown_text(answers(result)[0]) in text
+    headings = [line for line in text.splitlines() if line.startswith("### ")]
+    assert all(line.endswith(f"({result.kind})") != (result.kind == "measured") for line in headings)
+
+
+def test_markdown_of_a_plan_has_the_plan(exported):
+    assert "| Replicas | 3 | 3 or more |" in exported("markdown", **structs.asdict(kinds()["plan"]))
+
+
+@pytest.mark.parametrize("shape", ["concurrency", "rate"])
+@pytest.mark.parametrize("others", [[], [point()]])
+def test_a_point_without_a_level_imports_again(exported, imported, shape, others):
+    unstated = point(load=Load(shape=shape, level=None))
+    result = imported(exported("csv", unstated, *others))
+    assert [each.load for each in result.points] == [each.load for each in (unstated, *others)]
+    assert (result.points[0].figure("output_tps"), codes(result)) == (50, {"no_level"})
+
+
+@pytest.mark.parametrize("format", ["sweep-json", "study-json", "vllm-json"])
+def test_no_export_invents_a_level(exported, imported, format):
+    (back,) = imported(exported(format, point(load=Load(shape="concurrency", level=None)))).points
+    assert back.load.level is None
+
+
+def test_settings_come_back_from_csv_as_they_were(exported, imported):
+    config = {"quantization": "none", "args": "--eager", "slots": -1, "eager": True}
+    (back,) = imported(exported("csv", point(cohort="=a", config=config))).points
+    assert (back.cohort, back.config) == ("=a", config)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +179,7 @@ def test_an_observation_has_a_row_per_pool_and_replica(exported):
     groups = {"pools": [Group(name="p", metrics=metrics)], "replicas": [Group(name="r", pool="p", metrics=metrics)]}
     rows = list(csv.DictReader(exported("csv", kind="observed", **groups).splitlines()))
     assert [(row["scope"], row["ttft_ms.p95"]) for row in rows] == [("pool", "480.0"), ("replica", "480.0")]
-    assert "| r | p | 50% | 480 |" in exported("markdown", kind="observed", **groups)
+    assert r"| TTFT p95, ms | 480 \[250–500\] |" in exported("markdown", kind="observed", **groups)
     with pytest.raises(InputError, match="has no points"):
         exported("sweep-json", kind="observed", **groups)
 
@@ -168,6 +207,7 @@ def test_refusals_leave_files_alone(exported, tmp_path):
         (None, "out", False, "Choose a --format"),
         ("csv", "out", True, "holds no records"),
         ("csv", "result.json", False, "never overwritten"),
+        ("csv", "measurements/0.json", False, "never overwritten"),
         ("csv", "out/below", False, "Cannot write"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -4,10 +4,12 @@ import pytest
 
 from infermeter._model.errors import InputError
 from infermeter._model.load import Load
+from infermeter._model.progress import Listener
 from infermeter._model.record import Audio, Record
 from infermeter._studies.vllm_bench.figures import Asked, continuity, figures
-from infermeter._studies.vllm_bench.flags import translate
+from infermeter._studies.vllm_bench.job import vllm_bench
 from infermeter._studies.vllm_bench.text import block
+from infermeter._studies.vllm_bench.translation import translate
 from tests import mock
 
 CLOSED = Load(shape="concurrency", level=1)
@@ -100,7 +102,9 @@ def test_audio_has_its_own_section():
     records = [record(0, audio=audio, end_us=500_000)]
     found = figures(records, CLOSED, ASKED._replace(metrics=["ttft", "audio_rtf", "audio_ttfp"], omni=True))
     assert [found[key] for key in ("audio_throughput", "mean_audio_rtf", "median_audio_ttfp_ms")] == [4, 0.25, 200]
-    lines = [" ".join(line.split()) for line in block(found, omni=True, continuity=continuity(records)).splitlines()]
+    lines = [
+        " ".join(line.split()) for line in block(found, omni=True, continuity=continuity(records, 0.1)).splitlines()
+    ]
     assert {"Total audio frames generated: 48000", "P99.9 AUDIO_RTF: 0.25"} <= set(lines)
     assert "Streaming continuity OK rate: 0.00%" in lines
     assert "mean_ttft_ms" not in found
@@ -123,6 +127,13 @@ def test_a_script_only_changes_the_commands_name(cli):
     assert f"{'P99.9 TTFT (ms):':<40} {saved['p99.9_ttft_ms']:.2f}" in ran.stdout
     assert server.posts[-1].headers["x-key"] == "made-up-secret"
     assert not any(b"made-up-secret" in path.read_bytes() for path in cli.folder.rglob("*") if path.is_file())
+
+
+def test_a_bad_continuity_threshold_is_refused_before_any_load(monkeypatch):
+    monkeypatch.setenv("VLLM_OMNI_BENCH_AUDIO_CONTINUITY_THRESHOLD_S", "short")
+    with mock.Mock() as server, pytest.raises(InputError, match="CONTINUITY_THRESHOLD_S"):
+        vllm_bench({"backend": "openai-audio-speech", "base_url": server.url}, Listener())
+    assert server.posts == []
 
 
 def test_an_unsupported_flag_is_refused_by_name(cli):

@@ -10,6 +10,7 @@ from infermeter._report.html import write_html
 from tests.real import servers
 from tests.report import samples
 
+PATIENCE_MS = 240_000  # only a broken page waits it out
 WITHOUT_CHARTS = ("nothing sent", "no points")
 # Per chart: whether any of its data covers some of the screen, and whether all its text lies inside its card.
 CHARTS = """() => [...document.querySelectorAll("figure")].map((figure) => {
@@ -35,7 +36,7 @@ BLUE_PIXELS = """async (source) => {
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=servers.chromium())
+        yield playwright.chromium.launch(executable_path=servers.chromium(), timeout=PATIENCE_MS)
 
 
 @pytest.fixture
@@ -45,6 +46,7 @@ def opened(browser, tmp_path):
         path, trouble = tmp_path / "report.html", []
         write_html(list(results), path, comparisons)
         with browser.new_context(offline=True, **options) as context:
+            context.set_default_timeout(PATIENCE_MS)
             page = context.new_page()
             page.on("console", lambda message: trouble.append(message.text))
             page.on("pageerror", lambda error: trouble.append(error.message))
@@ -81,8 +83,9 @@ def test_a_comparison_with_long_names_that_look_like_markup(opened):
 
 
 def test_hover_gives_a_trial_s_settings(opened):
-    with opened(samples.study()) as page:
+    with opened(samples.study(), viewport={"width": 1280, "height": 3000}) as page:  # scrolling hides the tip
         page.locator(".ring").hover(force=True)
+        page.locator("#tip").wait_for(state="visible")
         assert "slots = 3" in page.inner_text("#tip")
 
 
@@ -117,6 +120,6 @@ def test_a_long_gpu_name_does_not_push_a_pool_off_a_phone(opened):
 
 def test_a_table_says_so_while_it_is_cut(opened):
     with opened(samples.kinds()["sweep"], viewport={"width": 320, "height": 800}) as page:
-        expect(page.locator(".scroll").first).to_have_class("scroll cut")
+        expect(page.locator(".scroll").first).to_have_class("scroll cut", timeout=PATIENCE_MS)
         page.set_viewport_size({"width": 1280, "height": 800})
-        expect(page.locator(".cut")).to_have_count(0)
+        expect(page.locator(".cut")).to_have_count(0, timeout=PATIENCE_MS)

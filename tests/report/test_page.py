@@ -10,7 +10,7 @@ from infermeter._model.load import Load
 from infermeter._model.note import Note
 from infermeter._report.chart import Axis
 from infermeter._report.html import write_html
-from infermeter._report.observation import observation_strips
+from infermeter._report.observation_charts import observation_strips
 from infermeter._report.point_charts import over_time, trace
 from infermeter._report.scale import Scale
 from infermeter._report.study import study_charts
@@ -103,9 +103,10 @@ def test_a_figure_of_the_wrong_type_reads_as_missing(page, odd):
     assert f"{broken.figure('output_tps'):.0f} output tokens/s, " in text
 
 
-def test_a_long_sweep_stays_small(page):
+def test_a_long_sweep_stays_small(tmp_path):
     points = [replace(point(), load=Load(shape="concurrency", level=level)) for level in range(1, 501)]
-    assert len(page(result(*points)).source) < 3_000_000
+    write_html([result(*points)], tmp_path / "report.html")
+    assert (tmp_path / "report.html").stat().st_size < 3_000_000
 
 
 def test_a_sweep_has_its_slo_line_ranges_and_misses():

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from infermeter._model.note import Note
+from infermeter._report.caveats import caveats
 from infermeter._report.comparison import comparison_markdown, show_comparison
-from infermeter._report.summary import caveats, verdicts
+from infermeter._report.summary import verdicts
 from infermeter._report.terminal import show, show_ending, show_warnings
 from infermeter._report.wording import number
 from tests.report import samples

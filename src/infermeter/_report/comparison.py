@@ -1,15 +1,16 @@
 """A comparison in the terminal and as Markdown."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from infermeter._model.comparison import Change, Comparison, PointComparison, Side
 from infermeter._model.escaping import markdown_text
 from infermeter._model.slo import ERRORS
-from infermeter._report import names
+from infermeter._report import figures
+from infermeter._report.caveats import Caveat
 from infermeter._report.console import Screen
-from infermeter._report.summary import Caveat
-from infermeter._report.table import Cell, Column, Mark, Table, Tone, facts, mark, showable
+from infermeter._report.markdown import markdown_cell, markdown_table
+from infermeter._report.table import Cell, Column, Mark, Table, Tone, facts, showable
 from infermeter._report.terminal import show_caveats, show_opening
 from infermeter._report.wording import DASH, number, numeric
 
@@ -21,7 +22,7 @@ def show_comparison(comparison: Comparison) -> None:
     """The figures go to stdout, the warnings to stderr."""
     screen = Screen(sys.stdout)
     answers = [note.message for note in comparison.findings]
-    show_opening(screen, answers, comparison_sides(comparison), comparison_verdicts(comparison))
+    show_opening(screen, answers, _sides(comparison), comparison_verdicts(comparison))
     for table in comparison_tables(comparison):
         screen.table(table)
     sys.stdout.flush()
@@ -32,15 +33,15 @@ def comparison_markdown(comparison: Comparison) -> str:
     blocks = [
         "## infermeter compare",
         *(markdown_text(note.message) for note in comparison.findings),
-        *(_markdown_cell(verdict) for verdict in comparison_verdicts(comparison)),
-        "\n".join(f"- {markdown_text(side)}" for side in comparison_sides(comparison)),
+        *map(markdown_cell, comparison_verdicts(comparison)),
+        "\n".join(f"- {markdown_text(side)}" for side in _sides(comparison)),
         *(f"> **Warning:** {markdown_text(note.message)}" for note in comparison.warnings),
-        *(_markdown_table(table) for table in comparison_tables(comparison)),
+        *map(markdown_table, comparison_tables(comparison)),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def comparison_sides(comparison: Comparison) -> list[str]:
+def _sides(comparison: Comparison) -> list[str]:
     def describe(side: Side) -> str:
         about = [side.kind, side.model and f"model {side.model}", side.created]
         return f"{side.name} ({', '.join(filter(None, about))})"
@@ -85,14 +86,11 @@ def _changes(point: PointComparison) -> Table:
 def _change_cells(change: Change) -> Iterator[Cell]:
     """A change in the share of errors is a difference, in percentage points."""
     errors = change.key == ERRORS
-    unit, suffix = ("share", " pt") if errors else (names.unit(change.key), "%")
-    yield "Failed requests" if errors else names.with_unit(change.key)
+    unit, suffix = ("share", " pt") if errors else (figures.unit(change.key), "%")
+    yield "Failed requests" if errors else figures.with_unit(change.key)
     yield from (number(change.base, unit), number(change.new, unit), _signed(change.change, suffix))
-    yield (
-        DASH
-        if change.low is None and change.high is None
-        else f"{_signed(change.low)} to {_signed(change.high, suffix)}"
-    )
+    unbounded = change.low is None and change.high is None
+    yield DASH if unbounded else f"{_signed(change.low)} to {_signed(change.high, suffix)}"
     yield Mark(change.verdict, _TONES.get(change.verdict))
 
 
@@ -100,21 +98,3 @@ def _signed(share: float | None, suffix: str = "") -> str:
     if (amount := numeric(share)) is None:
         return DASH
     return f"{100 * amount:+z,.{0 if abs(amount) >= 1 else 1}f}{suffix}"
-
-
-def _markdown_cell(cell: Cell) -> str:
-    text, tone = mark(cell)
-    return f"**{markdown_text(text)}**" if tone else markdown_text(text)
-
-
-def _markdown_table(table: Table) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    lines = [
-        f"### {markdown_text(table.title)}\n",
-        line(markdown_text(column.label) for column in table.columns),
-        line("---" if column.words else "---:" for column in table.columns),
-        *(line(map(_markdown_cell, row)) for row in table.rows),
-    ]
-    return "\n".join(lines) + f"\n\n{markdown_text(table.note)}" * bool(table.note)

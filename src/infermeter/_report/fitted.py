@@ -4,8 +4,8 @@ import sys
 
 from infermeter._model.figures import FIGURES
 from infermeter._model.fitted import UNLIMITED, Fitted
+from infermeter._report.caveats import Caveat
 from infermeter._report.console import Screen
-from infermeter._report.summary import Caveat
 from infermeter._report.table import Cell, Column, Table, facts
 from infermeter._report.terminal import show_caveats, show_opening
 from infermeter._report.wording import DASH, number
@@ -35,7 +35,7 @@ def show_model(model: Fitted) -> None:
 
 
 def show_model_warnings(model: Fitted) -> None:
-    show_caveats([Caveat(note.code, note.message, "") for note in model.warnings])
+    show_caveats([Caveat(note.code, note.message) for note in model.warnings])
 
 
 def _errors(model: Fitted) -> Table:

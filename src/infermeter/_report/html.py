@@ -13,11 +13,13 @@ from infermeter._model.comparison import Comparison
 from infermeter._model.escaping import printable
 from infermeter._model.figures import FIGURES
 from infermeter._model.result import Point, Result
-from infermeter._report import names, summary, svg
+from infermeter._report import figures, summary, svg
+from infermeter._report.caveats import Caveat, caveats
 from infermeter._report.chart import Chart, Guide
 from infermeter._report.comparison import comparison_caveats, comparison_tables, comparison_verdicts
 from infermeter._report.names import Names
-from infermeter._report.observation import OBSERVED_DEFINITIONS, observation_charts, observation_strips, query_table
+from infermeter._report.observation_charts import observation_charts, observation_strips
+from infermeter._report.observation_tables import OBSERVED_DEFINITIONS, query_table
 from infermeter._report.point_charts import distributions, over_time
 from infermeter._report.point_tables import point_tables
 from infermeter._report.study import study_charts
@@ -51,7 +53,7 @@ def write_html(
         lstrip_blocks=True,
     )
     environment.globals.update(
-        draw=svg.draw, swatch=svg.swatch, mark=mark, summary=summary, FIGURES=FIGURES, KINDS=KINDS
+        draw=svg.draw, swatch=svg.swatch, mark=mark, summary=summary, caveats=caveats, FIGURES=FIGURES, KINDS=KINDS
     )
     labels = labels or [f"Result {place}" for place in range(1, len(results) + 1)]
     page = environment.get_template("page.html").render(
@@ -75,8 +77,8 @@ def _findings(comparisons: Sequence[Comparison]) -> list[str]:
     ]
 
 
-def _doubts(comparisons: Sequence[Comparison]) -> list[summary.Caveat]:
-    concerned: dict[summary.Caveat, list[str]] = {}
+def _doubts(comparisons: Sequence[Comparison]) -> list[Caveat]:
+    concerned: dict[Caveat, list[str]] = {}
     for comparison in comparisons:
         for caveat in comparison_caveats(comparison):
             concerned.setdefault(caveat, []).append(comparison.new.name)
@@ -97,10 +99,8 @@ def _sections(result: Result) -> Iterator[Section]:
         yield Section("Figures", tables=brief)
     elif len(points) == 1 and not result.capacity:
         yield Section("Figures", tables=brief)
-        yield Section(
-            "Beside the points that the model was fitted on",
-            list(sweep_charts(curves(result))) if result.fitted_on else [],
-        )
+        if result.fitted_on:
+            yield Section("Beside the points that the model was fitted on", list(sweep_charts(curves(result))))
         yield from _point_sections(points[0])
     else:
         level = result.capacity and result.capacity.level
@@ -165,7 +165,7 @@ def _setup(result: Result) -> Table:
     parts |= {f"Source {place}": source for place, source in enumerate(result.provenance, 1)}
     pairs = [("Made", plain(result.created)), ("infermeter", plain(result.tool_version)), ("Seed", plain(result.seed))]
     pairs += [
-        (f"{title}: {key.replace('_', ' ')}", DASH if value in ([], {}) else plain(value))
+        (f"{title}: {key.replace('_', ' ')}", plain(value) if value not in ([], {}) else DASH)
         for title, part in parts.items()
         for key, value in part.items()
     ]
@@ -174,7 +174,9 @@ def _setup(result: Result) -> Table:
 
 def _definitions(results: Sequence[Result]) -> list[tuple[str, str]]:
     measured = {key for result in results for point in result.points for key, value in point.metrics.items() if value}
-    found = [(names.with_unit(key), FIGURES[key].definition) for key in FIGURES if key in measured]
+    found = [(figures.with_unit(key), FIGURES[key].definition) for key in FIGURES if key in measured]
     if any(point.slo and point.slo.attainment is not None for result in results for point in result.points):
         found.append(("Goodput, /s", "Requests that met every per-request rule / (first send to last end)."))
-    return found + list(OBSERVED_DEFINITIONS.items()) * any(result.kind == "observed" for result in results)
+    if any(result.kind == "observed" for result in results):
+        found += OBSERVED_DEFINITIONS.items()
+    return found

@@ -1,22 +1,22 @@
 """The charts of one measurement: its distributions, and its course over time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 from infermeter._model.result import Charts, Point, Series
 from infermeter._model.telemetry import SERIES
-from infermeter._report import names
+from infermeter._report import figures
 from infermeter._report.chart import RED, Axis, Chart, Dot, Guide, Line
-from infermeter._report.wording import count, figure, number, quantity, span
+from infermeter._report.wording import count, figure, number, quantity, span, titled
 
 _TRACE_DOTS = 240
 
 
 def distributions(point: Point) -> Iterator[Chart]:
-    drawn = names.charts(point) or Charts()
-    source = next((part for part in (point, *point.repeats) if part.charts), point)
-    for name, histogram in drawn.histograms.items():
-        unit, what = names.unit(name), "gap" if name == "itl_ms" else "request"
+    source = figures.charted(point)
+    for name, histogram in (source.charts or Charts()).histograms.items():
+        unit, what = figures.unit(name), "gap" if name == "itl_ms" else "request"
         bars = [
             Dot((low + high) / 2, amount, f"{span(low, high)} {unit}\n{count(amount, what)}", x_range=(low, high))
             for low, high, amount in zip(histogram.edges, histogram.edges[1:], histogram.counts, strict=False)
@@ -27,15 +27,15 @@ def distributions(point: Point) -> Iterator[Chart]:
         marks = ((statistic, figure(source.metrics, f"{name}.{statistic}")) for statistic in ("p50", "p95", "p99"))
         guides = [Guide("x", value, f"{statistic} {number(value)}") for statistic, value in marks if value]
         guides += [guide for guide in limits([point], name, "x") if guide.value <= histogram.edges[-1]]
-        x = Axis(names.label(name), unit, extent=(histogram.edges[0], histogram.edges[-1]))
-        yield Chart(names.label(name), x, Axis(f"{what.capitalize()}s"), [Line("", "bars", bars)], guides)
+        x = Axis(figures.label(name), unit, extent=(histogram.edges[0], histogram.edges[-1]))
+        yield Chart(figures.label(name), x, Axis(f"{what.capitalize()}s"), [Line("", "bars", bars)], guides)
 
 
-def limits(points: list[Point], name: str, axis: str = "y") -> list[Guide]:
+def limits(points: Sequence[Point], name: str, axis: Literal["x", "y"] = "y") -> list[Guide]:
     """The SLO's bounds on a metric."""
     rules = {rule.rule: rule for point in points if point.slo for rule in point.slo.rules}
     return [
-        Guide("x" if axis == "x" else "y", rule.bound, f"SLO {rule.rule}", limit=True)
+        Guide(axis, rule.bound, f"SLO {rule.rule}", limit=True)
         for rule in rules.values()
         if name in (rule.key, rule.key.partition(".")[0]) or (rule.per_request and name.startswith(f"{rule.key}."))
     ]
@@ -43,7 +43,7 @@ def limits(points: list[Point], name: str, axis: str = "y") -> list[Guide]:
 
 def over_time(point: Point) -> Iterator[Chart]:
     """The client's and the server's view, all on one time axis."""
-    drawn = names.charts(point) or Charts()
+    drawn = figures.charted(point).charts or Charts()
     times = [time for series in (*drawn.series.values(), *drawn.server.values()) for time, _ in series]
     times += [time for sent, _, ended, _ in drawn.requests for time in (sent, ended)]
     if not times:
@@ -67,11 +67,7 @@ def over_time(point: Point) -> Iterator[Chart]:
     yield strip("Requests in flight", "", client("in_flight", "In flight") + server("running", "waiting"))
     for key, (label, unit) in SERIES.items():
         if key not in ("output_tps", "request_rps", "running", "waiting"):
-            yield strip(strip_title(label, unit), unit, server(key, colour=0))
-
-
-def strip_title(label: str, unit: str) -> str:
-    return label if unit in ("", "share") else f"{label}, {unit}"
+            yield strip(titled(label, unit), unit, server(key, colour=0))
 
 
 def trace(
@@ -116,7 +112,7 @@ def _requests(drawn: Charts, point: Point, x: Axis) -> Chart:
         Line("Receiving", "spans", receiving, 0),
         Line("Failed or cancelled", "spans", lost, RED),
     ]
-    sent_in_all = next((part.requests.sent for part in (point, *point.repeats) if part.charts), None) or 0
+    sent_in_all = figures.charted(point).requests.sent or 0
     note = f"A sample of {len(drawn.requests)} of the {sent_in_all:,}." if sent_in_all > len(drawn.requests) else ""
     y = Axis("", extent=(0.5, max(len(drawn.requests), 12) + 0.5), ticks=[])
     return Chart("Requests, one to a row", x, y, lines, note=note, strip=True)

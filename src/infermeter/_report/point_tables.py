@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from infermeter._model.figures import DISTRIBUTIONS, TOTALS
 from infermeter._model.result import Point, RuleVerdict, SloVerdict
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._report import names
+from infermeter._report import figures, names
 from infermeter._report.table import Cell, Column, Mark, Table, facts, verdict
 from infermeter._report.wording import DASH, count, figure, mapping, number, plain, quantity, span
 
@@ -31,7 +29,7 @@ def point_tables(point: Point) -> Iterator[Table]:
 def errors_table(points: Sequence[Point]) -> Table:
     """Failures by class, each with one of the server's messages."""
     named = names.Names(points)
-    columns = [*named.columns()] if len(points) > 1 else []
+    columns = named.columns() if len(points) > 1 else []
     rows: list[list[Cell]] = [
         [
             *(named.cells(point) if columns else []),
@@ -51,9 +49,10 @@ def errors_table(points: Sequence[Point]) -> Table:
 def turns_table(point: Point, title: str = "By turn of a conversation") -> Table:
     keys = ["input_tokens.mean", "ttft_ms.p50", "ttft_ms.p95", "tpot_ms.p50", "e2e_ms.p50", "e2e_ms.p95"]
     rows: list[list[Cell]] = [
-        [plain(turn.get("turn")), number(figure(turn, "e2e_ms.n")), *names.numbers(turn, keys)] for turn in point.turns
+        [plain(turn.get("turn")), number(figure(turn, "e2e_ms.n")), *figures.numbers(turn, keys)]
+        for turn in point.turns
     ]
-    return Table(title, [Column("Turn"), Column("ok"), *map(names.column, keys)], rows if len(rows) > 1 else [])
+    return Table(title, [Column("Turn"), Column("ok"), *map(figures.column, keys)], rows if len(rows) > 1 else [])
 
 
 def rule_value(rule: RuleVerdict) -> str:
@@ -71,9 +70,9 @@ def slo_verdict(point: Point, slo: SloVerdict) -> Mark:
 
 
 def _distributions(point: Point) -> Table:
-    statistics = [name for name in _STATISTICS if names.present([point], *(f"{key}.{name}" for key in DISTRIBUTIONS))]
+    statistics = [name for name in _STATISTICS if figures.present([point], *(f"{key}.{name}" for key in DISTRIBUTIONS))]
     rows: list[list[Cell]] = [
-        [names.with_unit(key), *names.numbers(point.metrics, [f"{key}.{name}" for name in statistics])]
+        [figures.with_unit(key), *figures.numbers(point.metrics, [f"{key}.{name}" for name in statistics])]
         for key in DISTRIBUTIONS
         if _worth_a_row(point, key)
     ]
@@ -94,12 +93,14 @@ def _worth_a_row(point: Point, key: str) -> bool:
 
 
 def _counts(point: Point) -> str:
-    counts = msgspec.structs.asdict(point.requests)
-    stated = [
-        f"{counts[name]:,} {word}"
-        for name, word in {"ok": "ok", "failed": "failed", "cancelled": "cancelled", "unsent": "never sent"}.items()
-        if counts[name] or (counts[name] == 0 and name in ("ok", "failed"))
-    ]
+    counts = point.requests
+    fates = {
+        "ok": counts.ok,
+        "failed": counts.failed,
+        "cancelled": counts.cancelled or None,
+        "never sent": counts.unsent or None,
+    }
+    stated = [f"{amount:,} {fate}" for fate, amount in fates.items() if amount is not None]
     repeats = f" Medians of {count(len(point.repeats), 'repeat')}." if len(point.repeats) > 1 else ""
     return (f"Requests: {', '.join(stated)}." if stated else "") + repeats
 
@@ -129,10 +130,10 @@ def _slo(point: Point) -> Table:
 def _spread(point: Point) -> Table:
     rows: list[list[Cell]] = [
         [
-            names.with_unit(key),
-            number(figure(point.metrics, key), names.unit(key)),
-            span(spread.min, spread.max, names.unit(key)),
-            span(spread.low, spread.high, names.unit(key)),
+            figures.with_unit(key),
+            number(figure(point.metrics, key), figures.unit(key)),
+            span(spread.min, spread.max, figures.unit(key)),
+            span(spread.low, spread.high, figures.unit(key)),
         ]
         for key in spread_keys([point])
         if (spread := point.spread.get(key))
@@ -144,14 +145,15 @@ def _spread(point: Point) -> Table:
 def spread_keys(points: Sequence[Point]) -> list[str]:
     """The main figures that have an interval: the throughput, and one statistic of each latency."""
     known = {key for point in points for key in point.spread}
-    choices = [[names.throughput(points)], *([f"{name}.p50", f"{name}.mean"] for name in names.latencies(points))]
-    return [key for keys in choices for key in [key for key in keys if key in known][:1]]
+    choices = [[figures.throughput(points)], *([f"{name}.p50", f"{name}.mean"] for name in figures.latencies(points))]
+    firsts = (next((key for key in keys if key in known), None) for keys in choices)
+    return [key for key in firsts if key]
 
 
 def _worst_client(point: Point) -> Table:
     worst = point.worst_client or {}
     pairs = [(name.capitalize(), number(worst.get(name))) for name in ("client", "requests", "failed")]
-    pairs += [(names.label(key), quantity(figure(worst, key), "ms")) for key in ("e2e_ms.p50", "e2e_ms.p95")]
+    pairs += [(figures.label(key), quantity(figure(worst, key), "ms")) for key in ("e2e_ms.p50", "e2e_ms.p95")]
     return facts("The worst client", pairs, note="Its latency includes the wait for its own previous request.")
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from infermeter._model.result import Point, Result
 from infermeter._model.study import Study
-from infermeter._report import names
+from infermeter._report import figures, names
 from infermeter._report.chart import GREY, Axis, Chart, Dot, Line
 from infermeter._report.point_charts import limits
 from infermeter._report.sweep_charts import axis, ends, hollow_note, tip
@@ -32,7 +32,8 @@ class _Entry(NamedTuple):
 def study_tables(result: Result, study: Study) -> Iterator[Table]:
     for cohort, entries in _cohorts(result, study).items():
         best = [entry for entry in entries if entry.standing != "behind"]
-        yield _table(f"Pareto front, cohort {cohort}", best, study, brief=True)
+        if best:
+            yield _table(f"Pareto front, cohort {cohort}", best, study, brief=True)
         yield _table(f"Every setting, cohort {cohort}", entries, study, brief=not best)
     rows: list[list[Cell]] = [
         [settings(trial.config), Mark(trial.cause.replace("_", " "), "bad"), plain(trial.log), trial.message]
@@ -48,25 +49,21 @@ def study_tables(result: Result, study: Study) -> Iterator[Table]:
 
 
 def study_charts(result: Result, study: Study) -> Iterator[Chart]:
-    x = Axis("Throughput" + " per GPU" * study.per_gpu, names.rate_unit(study.throughput), from_zero=False)
+    x = Axis("Throughput" + " per GPU" * study.per_gpu, figures.rate_unit(study.throughput), from_zero=False)
     y = axis(study.latency, may_log=True)._replace(from_zero=False)
     for cohort, entries in _cohorts(result, study).items():
-        dots = [(entry, dot) for entry in entries if (dot := _dot(entry, study))]
-        lines = [
-            Line(
-                "Off the front", "dots", [dot for e, dot in dots if not e.point.pareto and e.standing == "behind"], GREY
-            ),
-            Line(
-                "Within noise, or recommended",
-                "dots",
-                [dot for e, dot in dots if not e.point.pareto and e.standing != "behind"],
-                1,
-            ),
-            Line("The front", "curve", [dot for e, dot in dots if e.point.pareto], 0),
-        ]
+        behind, near, front = (
+            Line("Off the front", "dots", [], GREY),
+            Line("Within noise, or recommended", "dots", [], 1),
+            Line("The front", "curve", [], 0),
+        )
+        for entry in entries:
+            if dot := _dot(entry, study):
+                line = front if entry.point.pareto else behind if entry.standing == "behind" else near
+                line.dots.append(dot)
         points = [entry.point for entry in entries]
         note = f"Lower and further right is better. Point at a mark for its settings. {hollow_note(points)}"
-        yield Chart(f"Pareto front, cohort {cohort}", x, y, lines, limits(points, study.latency), note)
+        yield Chart(f"Pareto front, cohort {cohort}", x, y, [behind, near, front], limits(points, study.latency), note)
 
 
 def _cohorts(result: Result, study: Study) -> dict[str, list[_Entry]]:
@@ -90,27 +87,27 @@ def _rate(entry: _Entry, study: Study) -> float | None:
 
 def _table(title: str, entries: list[_Entry], study: Study, *, brief: bool) -> Table:
     points, by_identity = [entry.point for entry in entries], {id(entry.point): entry for entry in entries}
-    others = [key for key in names.typical(points, "ttft_ms") if key != study.latency and not brief]
+    others = [key for key in figures.typical(points, "ttft_ms") if key != study.latency and not brief]
 
     def cells(point: Point) -> list[Cell]:
         entry, failed = by_identity[id(point)], point.requests.failed
         return [
             number(_rate(entry, study)),
-            *names.numbers(point.metrics, [study.latency, *others]),
+            *figures.numbers(point.metrics, [study.latency, *others]),
             Mark(number(failed), "bad") if failed else "",
             verdict(point.slo.met) if point.slo else DASH,
             _STANDINGS[entry.standing],
         ]
 
-    rate = names.column(study.throughput)
+    rate = figures.column(study.throughput)
     columns = [
         rate._replace(detail=rate.detail + " per GPU" * study.per_gpu),
-        *map(names.column, [study.latency, *others]),
+        *map(figures.column, [study.latency, *others]),
         Column("failed"),
         Column("SLO"),
         Column("Standing"),
     ]
-    named = names.Names(points, settings=True)
+    named = names.Names(points, by_settings=True)
     note = f"{named.shared()} {named.footnote()}".strip()
     return by_point(title, points, columns, cells, note=note, brief=brief, named=named)
 

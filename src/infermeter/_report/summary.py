@@ -1,24 +1,15 @@
-"""What every view opens with: the answer, the verdicts and the warnings."""
+"""What every view opens with: the answer and the verdicts."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from infermeter._model.note import Note
+from infermeter._model.plan import Plan
 from infermeter._model.result import Point, Result
 from infermeter._model.study import Study
-from infermeter._report import names
+from infermeter._report import figures, names
 from infermeter._report.names import Names
 from infermeter._report.table import Mark, verdict
 from infermeter._report.wording import KINDS, count, figure, number, plain, quantity, span
-
-_PLACES_CHARACTERS = 40  # so that a heading takes one line
-_OF_SHORT_RUNS = ("few_samples", "short_window")
-
-
-class Caveat(NamedTuple):
-    code: str
-    message: str
-    places: str = ""  # the points that it concerns
 
 
 class Headline(NamedTuple):
@@ -41,10 +32,10 @@ def subject(result: Result) -> str:
 def answers(result: Result) -> list[str]:
     """The conclusions, the answer first. A lone point's findings, and a prediction's, only explain its figures."""
     findings = [note.message for note in result.findings]
-    explain = (len(result.points) == 1 or result.kind == "predicted") and not (
-        result.plan or result.capacity or result.study
-    )
-    return findings if findings and not explain else [*_figures_in_words(result), *findings]
+    searched = result.plan or result.capacity or result.study
+    if findings and (searched or (len(result.points) != 1 and result.kind != "predicted")):
+        return findings
+    return [*_figures_in_words(result), *findings]
 
 
 def _figures_in_words(result: Result) -> list[str]:
@@ -73,44 +64,45 @@ def verdicts(result: Result) -> list[Mark]:
     elif points and result.kind != "predicted":
         checked = all(point.valid for point in points)
         marks.append(Mark("Valid: the client kept up", "good") if checked else Mark("Validity not checked"))
-    if (judged := [point.slo.met for point in points if point.slo and point.slo.rules]) and not (
-        result.capacity or result.plan
-    ):
+    judged = [point.slo.met for point in points if point.slo and point.slo.rules]
+    if judged and not (result.capacity or result.plan):
         marks.append(_slo_mark(judged))
     return marks
 
 
 def headlines(result: Result) -> list[Headline]:
     """The few figures to remember, where one point stands for the result."""
-    points = result.points
-    if plan := result.plan:
-        costs = {"Cost per hour": plan.cost_per_hour, "Per million output tokens": plan.cost_per_million_output_tokens}
-        ends = (plan.replicas_low, plan.replicas_high)
-        return [
-            Headline(number(plan.replicas), "" if None in ends else f"({span(*ends)})", "Replicas"),
-            Headline(number(plan.demand_rps), "requests/s", "Demand"),
-            *(Headline(number(cost.value, "money"), "", label) for label, cost in costs.items() if cost),
-        ]
-    if result.study or len(Names(points).curves()) != 1:
+    if result.plan:
+        return _plan_headlines(result.plan)
+    if result.study or len(Names(result.points).curves()) != 1:
         return []
-    rate = names.throughput(points)
-    if result.capacity:
-        points = [point for point in points if point.load.level == result.capacity.level]
-    if not (points := [point for point in points if names.present([point], rate)]):
+    rate = figures.throughput(result.points)
+    candidates = decisive(result) if result.capacity else result.points
+    if not (points := [point for point in candidates if figures.present([point], rate)]):
         return []
     point = next((point for point in points if point.knee), None) or _best(points, rate)
-    found = [Headline(number(point.metrics[rate]), names.rate_unit(rate).removeprefix("output "), "Throughput")]
+    found = []
     if len(result.points) > 1:
         where = "Capacity" if result.capacity else "The knee" if point.knee else "Highest throughput at"
-        found.insert(
-            0, Headline(names.level(point), "requests/s" if point.load.shape == "rate" else point.load.shape, where)
-        )
-    for key in (key for name in names.latencies([point]) for key in names.typical([point], name)):
-        found.append(Headline(number(figure(point.metrics, key)), names.unit(key), names.label(key)))
+        unit = "requests/s" if point.load.shape == "rate" else point.load.shape
+        found.append(Headline(names.level(point), unit, where))
+    found.append(Headline(number(point.metrics[rate]), figures.rate_unit(rate).removeprefix("output "), "Throughput"))
+    for key in (key for name in figures.latencies([point]) for key in figures.typical([point], name)):
+        found.append(Headline(number(figure(point.metrics, key)), figures.unit(key), figures.label(key)))
     if point.requests.failed is not None and point.requests.ok is not None and result.kind != "predicted":
         ended = point.requests.ok + point.requests.failed
         found.append(Headline(number(point.requests.failed), f"of {ended:,}", "Failed"))
     return found
+
+
+def _plan_headlines(plan: Plan) -> list[Headline]:
+    costs = {"Cost per hour": plan.cost_per_hour, "Per million output tokens": plan.cost_per_million_output_tokens}
+    ends = (plan.replicas_low, plan.replicas_high)
+    return [
+        Headline(number(plan.replicas), "" if None in ends else f"({span(*ends)})", "Replicas"),
+        Headline(number(plan.demand_rps), "requests/s", "Demand"),
+        *(Headline(number(cost.value, "money"), "", label) for label, cost in costs.items() if cost),
+    ]
 
 
 def commands(result: Result) -> list[tuple[str, str]]:
@@ -133,40 +125,6 @@ def decisive(result: Result) -> list[Point]:
     return [point for point in result.points if point.knee]
 
 
-def caveats(result: Result) -> list[Caveat]:
-    """The result's warnings, then its points', those of invalid points first.
-
-    One that several points share is given once, in the words of a decisive point or else of the last.
-    """
-    merged = [Caveat(note.code, note.message) for note in dict.fromkeys(result.warnings)]
-    named, chosen = Names(result.points), {id(point) for point in decisive(result)}
-    found: dict[str, list[tuple[Point, Note]]] = defaultdict(list)
-    for point in result.points:
-        cut_on_purpose = bool(result.capacity and result.complete) and not point.complete
-        for note in point.warnings:
-            if note not in result.warnings and not (cut_on_purpose and note.code in _OF_SHORT_RUNS):
-                found[note.code].append((point, note))
-    for code, pairs in sorted(found.items(), key=lambda item: any(point.valid is not False for point, _ in item[1])):
-        example = max((point for point, _ in reversed(pairs)), key=lambda point: id(point) in chosen)
-        places = list(dict.fromkeys(named.full(point) for point, _ in pairs))
-        where, name = _places(places, len(result.points)), named.full(example)
-        differ = len(places) > 1 and len({note.message for _, note in pairs}) > 1
-        unnamed = len(places) == 1 and where not in ("", f"at {name}")
-        opening = f"At {name}: " * (differ or unnamed)
-        merged += [Caveat(code, opening + note.message, where) for point, note in pairs if point is example]
-    return list(dict.fromkeys(merged))
-
-
-def _places(places: list[str], total: int) -> str:
-    if total == 1:
-        return ""
-    if len(places) == total:
-        return "at every point"
-    heads, levels = zip(*(place.rpartition(" ")[::2] for place in places), strict=True)
-    listed = f"{heads[0]} {', '.join(levels)}" if len(set(heads)) == 1 else "; ".join(places)
-    return f"at {listed}" if len(listed) <= _PLACES_CHARACTERS else f"at {len(places)} of {total} points"
-
-
 def _slo_mark(judged: list[bool | None]) -> Mark:
     """A point that was not judged has not missed."""
     if len(set(judged)) == 1:
@@ -183,8 +141,8 @@ def _front(points: list[Point], study: Study) -> str:
     opening = f"Cohort {points[0].cohort}: {len(front)} of {count(len(points), 'setting')} are on the Pareto front"
     if not front:
         return f"{opening}."
-    reach = f"{span(min(latencies), max(latencies))} {names.unit(study.latency)}"
-    return f"{opening}, with {names.in_a_sentence(study.latency)} from {reach}."
+    reach = f"{span(min(latencies), max(latencies))} {figures.unit(study.latency)}"
+    return f"{opening}, with {figures.in_a_sentence(study.latency)} from {reach}."
 
 
 def _best(points: list[Point], rate: str) -> Point:
@@ -192,18 +150,18 @@ def _best(points: list[Point], rate: str) -> Point:
 
 
 def _sum_up(points: list[Point], named: Names) -> str:
-    rate = names.throughput(points)
+    rate = figures.throughput(points)
     point = _best(points, rate)
     curve, failed = named.curve(point), point.requests.failed or 0
     place = names.load(point) + f" ({curve})" * bool(curve)
     if point.requests.ok == 0:
         fates = {"failed": failed, "were cancelled or given up": point.requests.cancelled}
         return f"At {place}, no request succeeded" + "".join(f"; {n:,} {fate}" for fate, n in fates.items() if n) + "."
-    parts = [f"{number(point.metrics[rate])} {names.rate_unit(rate)}"] if names.present([point], rate) else []
-    for name in names.latencies([point]):
-        keys = [*names.typical([point], name), *names.tail([point], name)]
-        value = quantity(figure(point.metrics, keys[0]), names.unit(name))
-        parts.append(f"{names.in_a_sentence(keys[0])} {value}")
+    parts = [f"{number(point.metrics[rate])} {figures.rate_unit(rate)}"] if figures.present([point], rate) else []
+    for name in figures.latencies([point]):
+        keys = [*figures.typical([point], name), *figures.tail([point], name)]
+        value = quantity(figure(point.metrics, keys[0]), figures.unit(name))
+        parts.append(f"{figures.in_a_sentence(keys[0])} {value}")
     opening = f"At {place}" if len(points) == 1 else f"Highest throughput at {place}"
     failures = f" {failed:,} of {count(failed + (point.requests.ok or 0), 'request')} failed." if failed else ""
     return f"{opening}: {', '.join(parts) or 'no figures'}.{failures}"

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from infermeter._model.result import Point, Result, Spread
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._report import names
+from infermeter._report import figures, names
 from infermeter._report.chart import Axis, Chart, Dot, Guide, Interval, Line
 from infermeter._report.names import Names
 from infermeter._report.point_charts import limits, trace
@@ -51,9 +51,9 @@ def curves(result: Result, prefix: str = "") -> list[Curve]:
 def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterator[Chart]:
     """`marks` stand on the level axis."""
     points = [point for curve in drawn for point in curve.points]
-    rate, predicted = names.throughput(points), any(curve.predicted for curve in drawn)
-    latencies = [_latency_key(points, name, predicted) for name in names.latencies(points)]
-    latencies += names.typical(points, "audio_rtf")
+    rate, predicted = figures.throughput(points), any(curve.predicted for curve in drawn)
+    latencies = [_latency_key(points, name, predicted) for name in figures.latencies(points)]
+    latencies += figures.typical(points, "audio_rtf")
     shapes = dict.fromkeys(point.load.shape for curve in drawn if curve.joined for point in curve.points)
     swept = [shape for shape in shapes if len({point.load.level for point in points if point.load.shape == shape}) > 1]
 
@@ -64,25 +64,25 @@ def sweep_charts(drawn: Sequence[Curve], marks: Sequence[Guide] = ()) -> Iterato
             yield chart
 
     if len(points) == len(drawn) > 1:
-        yield from (_cumulative_chart(drawn, name) for name in names.latencies(points))
-        if len({point.cohort for point in points}) > 1 and all(map(names.charts, points)):
+        yield from (_cumulative_chart(drawn, name) for name in figures.latencies(points))
+        if len({point.cohort for point in points}) > 1 and all(figures.charted(point).charts for point in points):
             return  # a cohort's throughput is only its share of the mix
     yield from by_level(rate, "Throughput")
     for key in latencies:
-        if not key.startswith("tpot_ms") or not names.typical(points, "decode_tps") or limits(points, key):
-            yield _chart(f"{names.label(key)} against throughput", drawn, rate, key)
-    for key in names.typical(points, "decode_tps"):
+        if not key.startswith("tpot_ms") or not figures.typical(points, "decode_tps") or limits(points, key):
+            yield _chart(f"{figures.label(key)} against throughput", drawn, rate, key)
+    for key in figures.typical(points, "decode_tps"):
         yield _chart("Speed per user against total speed", drawn, rate, key)
     for key in latencies:
-        yield from by_level(key, names.label(key))
+        yield from by_level(key, figures.label(key))
     if len(drawn) == 1 and swept:
         yield _server_chart(drawn[0].points, list(marks))
 
 
 def axis(key: str, *, may_log: bool = False) -> Axis:
     if key in _RATES:
-        return Axis("Throughput", names.rate_unit(key))
-    return Axis(names.label(key), names.unit(key), may_log=may_log)
+        return Axis("Throughput", figures.rate_unit(key))
+    return Axis(figures.label(key), figures.unit(key), may_log=may_log)
 
 
 def ends(point: Point, key: str, *, interval: bool = False) -> Interval | None:
@@ -96,11 +96,16 @@ def tip(point: Point, title: str, keys: Sequence[str], *, interval: bool = False
     lines = [title]
     for key in keys:
         spread = ends(point, key, interval=interval)
-        within = f" ({'95%' if interval else 'repeats'}: {span(*spread, names.unit(key))})" if spread else ""
-        lines.append(f"{names.label(key)}: {quantity(figure(point.metrics, key), names.unit(key))}{within}")
-    lines += [f"{point.requests.failed:,} requests failed"] if point.requests.failed else []
-    lines += [f"SLO {verdict(point.slo.met).text}"] if point.slo else []
-    lines += ["Invalid: the client set these figures"] * (point.valid is False) + ["Partial"] * (not point.complete)
+        within = f" ({'95%' if interval else 'repeats'}: {span(*spread, figures.unit(key))})" if spread else ""
+        lines.append(f"{figures.label(key)}: {quantity(figure(point.metrics, key), figures.unit(key))}{within}")
+    if point.requests.failed:
+        lines.append(f"{point.requests.failed:,} requests failed")
+    if point.slo:
+        lines.append(f"SLO {verdict(point.slo.met).text}")
+    if point.valid is False:
+        lines.append("Invalid: the client set these figures")
+    if not point.complete:
+        lines.append("Partial")
     return "\n".join(lines)
 
 
@@ -127,22 +132,25 @@ def _share(point: Point, share: float) -> Point:
 
 def _cumulative_chart(drawn: Sequence[Curve], name: str) -> Chart:
     """Whole distributions, where each curve is a single point."""
-    lines, unit = [], names.unit(name)
+    lines, unit = [], figures.unit(name)
     for colour, curve in enumerate(drawn):
-        if (charts := names.charts(curve.points[0])) and (histogram := charts.histograms.get(name)):
+        if (charts := figures.charted(curve.points[0]).charts) and (histogram := charts.histograms.get(name)):
             shares = (below / sum(histogram.counts) for below in accumulate(histogram.counts, initial=0))
             series = list(zip(histogram.edges, shares, strict=True))
             lines.append(trace(curve.name, series, colour, when=lambda edge: f"Up to {quantity(edge, unit)}"))
-    x, y = Axis(names.label(name), unit, may_log=True), Axis("Requests up to that value", "share", extent=(0, 1))
-    return Chart(f"{names.label(name)}, cumulative", x, y, lines)
+    x, y = Axis(figures.label(name), unit, may_log=True), Axis("Requests up to that value", "share", extent=(0, 1))
+    return Chart(f"{figures.label(name)}, cumulative", x, y, lines)
 
 
 def _latency_key(points: Sequence[Point], name: str, predicted: bool) -> str:
     """The statistic that the SLO bounds; else, for a prediction, one that all curves have; else the usual one."""
     ruled = [rule.key for point in points if point.slo for rule in point.slo.rules if rule.key.startswith(f"{name}.")]
-    usual = [*names.tail(points, name), *names.typical(points, name)][:: -1 if name == "tpot_ms" else 1]
-    choices = [*names.present(points, *ruled), *([f"{name}.mean"] * predicted), *usual, f"{name}.mean"]
-    shared = [key for key in choices if all(names.present([point], key) for point in points if point.metrics.get(name))]
+    tail, typical, mean = figures.tail(points, name), figures.typical(points, name), [f"{name}.mean"]
+    usual = typical + tail if name == "tpot_ms" else tail + typical
+    choices = figures.present(points, *ruled) + (mean if predicted else []) + usual + mean
+    shared = [
+        key for key in choices if all(figures.present([point], key) for point in points if point.metrics.get(name))
+    ]
     return (shared or choices)[0]
 
 
@@ -168,7 +176,7 @@ def _chart(title: str, drawn: Sequence[Curve], x: str, y: str, shape: str | None
     }
     x_axis = Axis(_LEVEL_AXES[shape], may_log=True) if shape else axis(x)
     note = " ".join(text for text, applies in notes.items() if applies)
-    return Chart(title, x_axis, axis(y, may_log=names.unit(y) == "ms"), lines, limits(points, y), note)
+    return Chart(title, x_axis, axis(y, may_log=figures.unit(y) == "ms"), lines, limits(points, y), note)
 
 
 def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) -> Dot | None:
@@ -177,15 +185,15 @@ def _dot(point: Point, curve: Curve, x_key: str, y_key: str, *, labelled: bool) 
         return None
     keys, knee = [key for key in (x_key, y_key) if key != _LEVEL], bool(point.knee)
     title = ", ".join(filter(None, [curve.name, str(point.load)])) + " (the knee)" * knee
+    if x_key == _LEVEL:
+        label = "knee" if knee else ""
+    else:
+        label = names.level(point) if labelled and curve.joined and len(curve.points) > 1 else ""
     return Dot(
         x,
         y,
         tip(point, title, keys, interval=curve.predicted),
-        "knee" * knee
-        if x_key == _LEVEL
-        else names.level(point)
-        if labelled and curve.joined and len(curve.points) > 1
-        else "",
+        label,
         x_range=ends(point, x_key),
         y_range=ends(point, y_key, interval=curve.predicted),
         hollow=names.flawed(point),

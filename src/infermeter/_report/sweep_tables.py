@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from infermeter._model.result import Point, Spread
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._report import names
+from infermeter._report import figures
 from infermeter._report.names import Names
 from infermeter._report.point_tables import WAIT_NOTE, errors_table, rule_value, slo_verdict, spread_keys, turns_table
 from infermeter._report.table import Cell, Column, Mark, Table
@@ -63,23 +63,23 @@ def by_point(
 
 
 def overview(points: Sequence[Point]) -> Table:
-    named, rate = Names(points), names.throughput(points)
-    keys = ["request_rps"] if rate == "request_rps" else [rate]
-    for name in names.latencies(points):
-        keys += [*names.typical(points, name), *(names.tail(points, name) if name != "tpot_ms" else [])]
-    keys += names.typical(points, "audio_rtf") + names.tail(points, "audio_underrun_s")
+    named, rate = Names(points), figures.throughput(points)
+    keys = [rate]
+    for name in figures.latencies(points):
+        keys += [*figures.typical(points, name), *(figures.tail(points, name) if name != "tpot_ms" else [])]
+    keys += figures.typical(points, "audio_rtf") + figures.tail(points, "audio_underrun_s")
 
     def cells(point: Point) -> list[Cell]:
         failed = point.requests.failed
         return [
             number(point.requests.ok),
             Mark(number(failed), "bad" if failed else None),
-            *names.numbers(point.metrics, keys),
+            *figures.numbers(point.metrics, keys),
         ]
 
     repeated = any(len(point.repeats) > 1 for point in points)
     note = f"{'Figures are medians of the repeats, counts their sums. ' * repeated}{named.footnote()}"
-    columns = [Column("ok"), Column("failed"), *map(names.column, keys)]
+    columns = [Column("ok"), Column("failed"), *map(figures.column, keys)]
     return by_point(f"By {named.shape or 'load'}", points, columns, cells, note=note.strip())
 
 
@@ -112,10 +112,10 @@ def _intervals(
     keys = spread_keys(points)
 
     def cells(point: Point) -> list[Cell]:
-        return [span(*ends(point.spread.get(key, Spread())), names.unit(key)) for key in keys]
+        return [span(*ends(point.spread.get(key, Spread())), figures.unit(key)) for key in keys]
 
     ranged = [point for point in points if point.spread]
-    return by_point(title, ranged, list(map(names.column, keys)), cells, brief=brief, named=Names(points))
+    return by_point(title, ranged, list(map(figures.column, keys)), cells, brief=brief, named=Names(points))
 
 
 def _server(points: Sequence[Point]) -> Iterator[Table]:
@@ -123,8 +123,8 @@ def _server(points: Sequence[Point]) -> Iterator[Table]:
     for role in [*roles, None]:
 
         def cells(point: Point, role: str | None = role) -> list[Cell]:
-            figures = mapping(mapping(point.server.get("roles")).get(role)) if role else point.server
-            return [number(figures.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
+            server = mapping(mapping(point.server.get("roles")).get(role)) if role else point.server
+            return [number(server.get(key), SERVER_FIGURES[key].unit) for key in _SERVER_COLUMNS]
 
         title = "Inside the server" + (f": {role}" if role else "")
         scraped = [point for point in points if point.server]
@@ -133,16 +133,16 @@ def _server(points: Sequence[Point]) -> Iterator[Table]:
 
 def _worst_clients(points: Sequence[Point]) -> Table:
     keys = ["client", "requests", "failed", "e2e_ms.p50", "e2e_ms.p95"]
-    columns = [Column("Client"), Column("Requests"), Column("failed"), *map(names.column, keys[3:])]
+    columns = [Column("Client"), Column("Requests"), Column("failed"), *map(figures.column, keys[3:])]
 
     def cells(point: Point) -> list[str]:
-        return names.numbers(point.worst_client or {}, keys)
+        return figures.numbers(point.worst_client or {}, keys)
 
     return by_point("The worst client", points, columns, cells, note="Its latency includes its own waits.")
 
 
 def _figures(title: str, points: Sequence[Point], keys: Sequence[str], *, brief: bool) -> Table:
     def cells(point: Point) -> list[str]:
-        return names.numbers(point.metrics, keys)
+        return figures.numbers(point.metrics, keys)
 
-    return by_point(title, points, list(map(names.column, keys)), cells, brief=brief)
+    return by_point(title, points, list(map(figures.column, keys)), cells, brief=brief)

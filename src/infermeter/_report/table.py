@@ -35,14 +35,6 @@ class Table(Struct, frozen=True):
     note: str = ""
     brief: bool = True  # shown in the terminal too
 
-    def without_empty_columns(self) -> "Table":
-        filled = [
-            place
-            for place in range(len(self.columns))
-            if place < self.keys or any(mark(row[place]).text not in (DASH, "") for row in self.rows)
-        ]
-        return self.only(filled)
-
     def only(self, places: list[int]) -> "Table":
         rows = [[row[place] for place in places] for row in self.rows]
         return structs.replace(self, columns=[self.columns[place] for place in places], rows=rows)
@@ -58,11 +50,20 @@ def verdict(met: bool | None) -> Mark:
 
 def facts(title: str, pairs: Iterable[tuple[str, Cell]], *, note: str = "", brief: bool = True) -> Table:
     """Names and values, without the values that are missing."""
-    rows: list[list[Cell]] = [[name, value] for name, value in pairs if mark(value).text not in (DASH, "")]
+    rows: list[list[Cell]] = [[name, value] for name, value in pairs if _filled(value)]
     return Table(title, [Column("", words=True), Column("", words=True)], rows, note=note, brief=brief)
 
 
 def showable(tables: Iterable[Table]) -> list[Table]:
     """Without the columns and tables that hold nothing."""
-    trimmed = (table.without_empty_columns() for table in tables)
+    trimmed = (table.only(_filled_columns(table)) for table in tables)
     return [table for table in trimmed if table.rows and len(table.columns) > table.keys]
+
+
+def _filled_columns(table: Table) -> list[int]:
+    places = range(len(table.columns))
+    return [place for place in places if place < table.keys or any(_filled(row[place]) for row in table.rows)]
+
+
+def _filled(cell: Cell) -> bool:
+    return mark(cell).text not in (DASH, "")

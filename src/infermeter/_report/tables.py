@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from infermeter._model.capacity import Capacity
 from infermeter._model.plan import Plan, Range
 from infermeter._model.result import Result
-from infermeter._report.observation import observation_tables
+from infermeter._report.observation_tables import observation_tables
 from infermeter._report.point_tables import point_tables
 from infermeter._report.study import study_tables
 from infermeter._report.sweep_tables import sweep_tables

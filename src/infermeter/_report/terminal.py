@@ -2,11 +2,12 @@
 
 import sys
 
-from infermeter._model.result import Result
-from infermeter._report import names
+from infermeter._model.result import Charts, Result
+from infermeter._report import figures
+from infermeter._report.caveats import Caveat, caveats
 from infermeter._report.console import STYLES, Screen
 from infermeter._report.names import Names
-from infermeter._report.summary import Caveat, answers, caveats, commands, decisive, subject, verdicts
+from infermeter._report.summary import answers, commands, decisive, subject, verdicts
 from infermeter._report.table import Mark
 from infermeter._report.tables import tables
 from infermeter._report.wording import figure
@@ -67,11 +68,11 @@ def show_caveats(found: list[Caveat]) -> None:
 
 def _show_plots(screen: Screen, result: Result) -> None:
     """Of the point that the answer rests on; else of the busiest that ran to its end."""
-    drawn = [point for point in decisive(result) or result.points if names.charts(point)]
+    drawn = [point for point in decisive(result) or result.points if figures.charted(point).charts]
     if result.kind == "predicted" or result.study or not drawn:
         return
     point = max(drawn, key=lambda point: (point.complete, figure(point.metrics, "peak_concurrency") or 0))
-    series = charts.series if (charts := names.charts(point)) else {}
+    series = (figures.charted(point).charts or Charts()).series
     rate = "output_tps" if "output_tps" in series else "request_rps"
     if min(len(series.get(key, [])) for key in (rate, "in_flight")) < 2:
         return

@@ -59,6 +59,11 @@ def span(low: object, high: object, unit: str = "") -> str:
     return f"{number(low, unit)} to {number(high, unit)}"
 
 
+def titled(label: str, unit: str) -> str:
+    """A heading with its unit; a share shows its own in every value."""
+    return label if unit in ("", "share") else f"{label}, {unit}"
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}" + "s" * (amount != 1)
 
@@ -76,8 +81,6 @@ def settings(values: Mapping[str, Any]) -> str:
 
 def encodable(text: str, encoding: str) -> str:
     """The text as a stream in this encoding can carry it."""
-    return (
-        text
-        if encoding.lower().startswith("utf")
-        else text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
-    )
+    if encoding.lower().startswith("utf"):
+        return text
+    return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)

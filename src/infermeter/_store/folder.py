@@ -32,7 +32,8 @@ class ResultFolder:
     def __init__(self, path: Path) -> None:
         """A folder as it is, such as that of a job to resume. A new job takes `create`."""
         self.path = path
-        self._new_job = self._made_here = False
+        self._new_job = False
+        self._made: list[Path] = []  # the folders that `create` added, the innermost first
         self._encoder = msgspec.json.Encoder()
 
     @classmethod
@@ -40,14 +41,17 @@ class ResultFolder:
         """Refuses a folder that holds a result or has no room for one. Without `out`, a new one under results/."""
         if out and any(os.path.exists(Path(out, name)) for name in (RESULT, RECORDS, OUTLINE)):
             raise _taken(out)
-        folder = cls(Path(out or "results"))
-        folder._new_job, folder._made_here = True, not (out and os.path.exists(out))
+        if out and os.path.lexists(out) and not os.path.isdir(out):
+            raise InputError(f"{out} is not a folder that can be written. Choose another --out.")
+        folder = cls(Path(out or f"results/{time.strftime('%Y%m%d-%H%M%S')}-{job}"))
+        folder._new_job = True
+        folder._made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
         try:
-            if os.path.lexists(folder.path) and not folder.path.is_dir():
-                raise InputError(f"{folder.path} is not a folder that can be written. Choose another --out.")
-            folder.path.mkdir(parents=True, exist_ok=True)
-            if not out:
-                folder.path = _new_folder_in(folder.path, job)
+            if out:
+                folder.path.mkdir(parents=True, exist_ok=True)
+            else:
+                folder.path = _make_numbered(folder.path)
+                folder._made[:1] = [folder.path]
             with tempfile.TemporaryFile(dir=folder.path) as trial:
                 trial.write(bytes(_LEAST_FREE_BYTES))
         except OSError as error:
@@ -96,9 +100,9 @@ class ResultFolder:
             (self.path / name).unlink(missing_ok=True)
 
     def discard_if_empty(self) -> None:
-        if self._made_here:
-            with contextlib.suppress(OSError):
-                self.path.rmdir()
+        with contextlib.suppress(OSError):
+            for path in self._made:
+                path.rmdir()
 
     def _write(self, name: str, document: object, reserve: str | None = None) -> None:
         """On a full disk, into the reserve itself: freed space would go to whichever program is filling the disk."""
@@ -123,15 +127,17 @@ def _write_whole(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def _new_folder_in(parent: Path, job: str) -> Path:
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{job}"
-    path, numbers = parent / name, itertools.count(2)
+def _make_numbered(wanted: Path) -> Path:
+    """Jobs that start in the same second each get a folder."""
+    path, numbers = wanted, itertools.count(2)
     while True:
         try:
-            path.mkdir()
+            path.mkdir(parents=True)
             return path
         except FileExistsError:
-            path = parent / f"{name}-{next(numbers)}"
+            if not os.path.lexists(path):  # what is in the way is a parent
+                raise
+            path = wanted.with_name(f"{wanted.name}-{next(numbers)}")
 
 
 def _end_last_line(path: Path) -> None:
@@ -172,6 +178,16 @@ def load_result(path: Path) -> Result:
     return result
 
 
+def folder_of(result: Path) -> Path:
+    """A result is named by its folder, or by a file in it."""
+    return Path(result) if os.path.isdir(result) else Path(result).parent
+
+
+def is_part_of_result(file: Path, result: Path) -> bool:
+    file, folder = file.resolve(), folder_of(result).resolve()
+    return file in (result.resolve(), folder / RESULT, folder / RECORDS) or file.parent == folder / MEASUREMENTS
+
+
 def read_outline(folder: Path) -> Result | None:
     """What was known when the folder's job began; None if none began there."""
     return _read_result(folder / OUTLINE) if os.path.isfile(folder / OUTLINE) else None
@@ -179,8 +195,7 @@ def read_outline(folder: Path) -> Result | None:
 
 def read_records(path: Path) -> Iterator[Record]:
     """Those of a result folder, warm-up included; none if it has none. A line that a crash cut short is skipped."""
-    path = Path(path)
-    file = path if path.suffix == ".jsonl" else (path if path.is_dir() else path.parent) / RECORDS
+    file = folder_of(path) / RECORDS
     decode = msgspec.json.Decoder(Record).decode
     with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
         for line in lines:

@@ -1,1 +1,1 @@
-"""A result in other formats, one file per format. `formats.export` is the way in."""
+"""A result as data for other programs. The formats that people read are the report's."""

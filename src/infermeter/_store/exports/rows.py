@@ -11,7 +11,8 @@ from infermeter._metrics.values import request_values
 from infermeter._model.figures import DISTRIBUTIONS
 from infermeter._model.result import Point, Result
 from infermeter._model.spec import Spec
-from infermeter._store.folder import read_measurements, read_records
+from infermeter._store.folder import folder_of, read_measurements, read_records
+from infermeter._store.imports.run import LENGTHS
 
 _RECORD_COLUMNS: dict[str, type] = {
     "kind": str,
@@ -41,6 +42,7 @@ _RECORD_COLUMNS: dict[str, type] = {
     "output_source": str,
     "chunk_us": list,
 }
+_ABOUT_A_GROUP = ("name", "pool", "replicas", "engine", "model", "gpu_model")
 
 
 class Rows(NamedTuple):
@@ -54,29 +56,16 @@ def summary_rows(result: Result) -> Rows:
     rows = [first | _point_row(point) for point in result.points]
     for scope, groups in (("pool", result.pools), ("replica", result.replicas)):
         for group in groups:
-            names = {
-                name: getattr(group, name) for name in ("name", "pool", "replicas", "engine", "model", "gpu_model")
-            }
+            names = {name: getattr(group, name) for name in _ABOUT_A_GROUP}
             rows.append({"kind": result.kind, "scope": scope} | names | _flat(group.metrics))
-    types: dict[str, set[type]] = {}
-    for row in rows:
-        for name, value in row.items():
-            too_long = isinstance(value, int) and abs(value) > 2**53  # for Parquet and spreadsheets to keep
-            types.setdefault(name, set()).update([] if value is None else [str if too_long else type(value)])
-    always = ("input_tokens", "output_tokens") if result.points else ()  # import asks for these
-    columns = {name: _common_type(found) for name, found in types.items() if found or name in always}
+    columns = _columns(rows, even_if_empty=[*shapes, *LENGTHS] if result.points else [])  # import asks for these
     texts = [name for name, kind in columns.items() if kind is str]
     return Rows(columns, [row | {name: str(row[name]) for name in texts if row.get(name) is not None} for row in rows])
 
 
 def record_rows(result: Result, path: Path) -> Rows:
     """Warm-up and failed requests too. Like the summary, it has figures only for those that succeeded."""
-    specs = {
-        number: {"shape": spec.load.shape, "level": spec.load.level, "repeat": spec.repeat}
-        | {"config": json.dumps(spec.config), "workload": json.dumps(spec.workload.label())}
-        | ({"cohort": spec.cohort} if spec.cohort else {})
-        for number, spec in _specs(path if path.is_dir() else path.parent).items()
-    }
+    specs = {one.number: _spec_row(one.spec) for one in read_measurements(folder_of(path))}
 
     def rows() -> Iterator[dict[str, Any]]:
         for record in read_records(path):
@@ -88,16 +77,19 @@ def record_rows(result: Result, path: Path) -> Rows:
     return Rows(_RECORD_COLUMNS, rows())
 
 
-def _specs(folder: Path) -> dict[int, Spec]:
-    return {measurement.number: measurement.spec for measurement in read_measurements(folder)}
+def _spec_row(spec: Spec) -> dict[str, Any]:
+    row: dict[str, Any] = {"shape": spec.load.shape, "level": spec.load.level, "repeat": spec.repeat}
+    row |= {"config": json.dumps(spec.config), "workload": json.dumps(spec.workload.label())}
+    return row | ({"cohort": spec.cohort} if spec.cohort else {})
 
 
 def _point_row(point: Point) -> dict[str, Any]:
     """Named so that `import` reads it back as a typed-in table."""
     load, counts = point.load, point.requests
-    asked = {name: point.workload.get(name) for name in ("input_tokens", "output_tokens")}
+    asked = {name: point.workload.get(name) for name in LENGTHS}
     plain = {name: value if isinstance(value, int | float) else None for name, value in asked.items()}
     row: dict[str, Any] = {"cohort": point.cohort} | _flat(point.config, "config.") | {load.shape: load.level}
+    row["load.shape"] = load.shape if load.level is None else None  # an empty cell cannot say it
     row |= {"arrival": load.arrival, "max_in_flight": load.max_in_flight, "client_rate": load.client_rate} | plain
     row |= _flat({name: value for name, value in point.workload.items() if not plain.get(name)}, "workload.")
     row |= {"requests": counts.planned, "ok": counts.ok, "failed": counts.failed, "cancelled": counts.cancelled}
@@ -128,6 +120,15 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + name] = json.dumps(value) if isinstance(value, list | tuple) else value
     return flat
+
+
+def _columns(rows: list[dict[str, Any]], even_if_empty: list[str]) -> dict[str, type]:
+    types: dict[str, set[type]] = {}
+    for row in rows:
+        for name, value in row.items():
+            too_long = isinstance(value, int) and abs(value) > 2**53  # for Parquet and spreadsheets to keep
+            types.setdefault(name, set()).update([] if value is None else [str if too_long else type(value)])
+    return {name: _common_type(found) for name, found in types.items() if found or name in even_if_empty}
 
 
 def _common_type(types: set[type]) -> type:

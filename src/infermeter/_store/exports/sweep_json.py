@@ -6,7 +6,7 @@ from typing import Any
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point, Result, Spread
 from infermeter._store.exports.rows import flaws, repeat_count
-from infermeter._store.imports.burst_sweep import FIGURES, SERVER
+from infermeter._store.imports.sweep_json import FIGURES, SERVER
 
 
 def render(result: Result) -> str:
@@ -19,7 +19,7 @@ def _row(point: Point) -> dict[str, Any]:
     row |= {name: point.server.get(name) for name in SERVER}
     for column, (key, scale) in FIGURES.items():
         value = point.figure(key)
-        spread = point.spread.get(key) or Spread(**dict.fromkeys(("min", "max"), value if repeats == 1 else None))
+        spread = point.spread.get(key) or (Spread(min=value, max=value) if repeats == 1 else Spread())
         for end, figure in (("", value), ("_min", spread.min), ("_max", spread.max)):
             row[column + end] = None if figure is None else figure / scale
     # Only what a plain sweep of bursts leaves unsaid, and without which a row would mislead.

@@ -31,7 +31,7 @@ def _document(result: Result, point: Point) -> dict[str, Any]:
         "model_id": point.config.get("model", result.target.get("model")),
         "tokenizer_id": result.flags.get("tokenizer"),
         "num_prompts": planned,
-        "request_rate": load.rate or (point.figure("offered_rps") if load.shape == "trace" else "inf"),
+        "request_rate": _request_rate(point),
         "burstiness": "inf" if arrival == "constant" else float(arrival.partition(":")[2] or 1),
         "max_concurrency": load.level if load.shape in ("concurrency", "clients", "burst") else load.max_in_flight,
         "completed": ok,
@@ -53,3 +53,9 @@ def _document(result: Result, point: Point) -> dict[str, Any]:
     document |= {key: imported[key] for key in OTHER if key in imported}
     metadata = {name: str(value) for name, value in (point.workload | point.config).items()}
     return metadata | document | {"kind": result.kind} | flaws(point)
+
+
+def _request_rate(point: Point) -> float | str | None:
+    if point.load.level is None:
+        return None  # "inf" would say that all requests were sent at once
+    return point.load.rate or (point.figure("offered_rps") if point.load.shape == "trace" else "inf")

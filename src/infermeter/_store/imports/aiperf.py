@@ -17,12 +17,13 @@ from infermeter._store.imports.run import (
     counts,
     distribution,
     find,
+    goodput,
     lengths,
     load,
     number,
     other_figures,
 )
-from infermeter._store.imports.vllm import goodput
+from infermeter._store.imports.settling import NEED_A_STREAM
 
 COLUMNS = ("Metric", "avg", "min", "max", "p99", "p50")
 # Of two names for one figure, the later wins: the server's own counts come last.
@@ -46,6 +47,9 @@ _TOTALS = {
     "total_token_throughput": "total_tps",
     "benchmark_duration": "duration_s",
 }
+# Where the tools' versions keep the lengths that were asked for
+_ASKED_INPUT = ("datasets/0/prompts/isl/mean", "input/prompt/input_tokens/mean", "input/synthetic_tokens/mean")
+_ASKED_OUTPUT = ("datasets/0/prompts/osl/mean", "input/prompt/output_tokens/mean", "input/output_tokens/mean")
 _MS_PER = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 
 
@@ -91,7 +95,7 @@ def _run(document: dict[str, Any], stated: Load) -> Run:
     metrics: dict[str, Any] = {ours: number(document, f"{key}/avg") for key, ours in _TOTALS.items()}
     metrics |= {ours: found for key, ours in _DISTRIBUTIONS.items() if (found := _distribution(document, key, ours))}
     if find(config, "endpoint/streaming", "streaming") is False:
-        metrics |= dict.fromkeys(("ttft_ms", "answer_ttft_ms", "tpot_ms", "itl_ms", "decode_tps"))
+        metrics |= dict.fromkeys(NEED_A_STREAM)
     ok, failed = count(document, "request_count/avg"), count(document, "error_request_count/avg")
     if "error_summary" in document or "request_error_rate" in document:  # AIPerf leaves a count of 0 out
         failed = failed or 0
@@ -107,14 +111,7 @@ def _run(document: dict[str, Any], stated: Load) -> Run:
             errors[f"http_{status}"] += count(entry, "count") or 0
     point = Point(
         load=stated,
-        workload=lengths(
-            number(
-                config, "datasets/0/prompts/isl/mean", "input/prompt/input_tokens/mean", "input/synthetic_tokens/mean"
-            ),
-            number(
-                config, "datasets/0/prompts/osl/mean", "input/prompt/output_tokens/mean", "input/output_tokens/mean"
-            ),
-        ),
+        workload=lengths(number(config, *_ASKED_INPUT), number(config, *_ASKED_OUTPUT)),
         requests=counts(ok, failed),
         errors=dict(errors),
         metrics=metrics,

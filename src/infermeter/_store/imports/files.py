@@ -18,7 +18,6 @@ from infermeter._store import production_hour
 from infermeter._store.folder import load_result
 from infermeter._store.imports import (
     aiperf,
-    burst_sweep,
     guidellm,
     inference_perf,
     llmperf,
@@ -26,10 +25,12 @@ from infermeter._store.imports import (
     plain_table,
     sglang,
     study_json,
+    sweep_json,
     vllm,
 )
 from infermeter._store.imports.merge import merge
-from infermeter._store.imports.run import MAX_RUNS, Run, settled
+from infermeter._store.imports.run import MAX_RUNS, Run
+from infermeter._store.imports.settling import settled
 
 MAX_FILE_BYTES = 1 << 30
 SUPPORTED = (
@@ -37,17 +38,18 @@ SUPPORTED = (
     "LLMPerf and perf_analyzer; sweep-json and study-json; a production summary; and a table with the columns "
     "concurrency (or rate, or burst), input_tokens, output_tokens and a figure such as output_tps."
 )
-# In order: SGLang's files have vLLM's keys too.
-_JSON: dict[str, tuple[Callable[[Any], bool], Callable[[Any], list[Run]]]] = {
-    "sglang": (sglang.looks_like, sglang.read),
-    "vllm": (vllm.looks_like, vllm.read),
-    "aiperf": (aiperf.looks_like, aiperf.read),
-    "guidellm": (guidellm.looks_like, guidellm.read),
-    "inference-perf": (inference_perf.looks_like, inference_perf.read),
-    "llmperf": (llmperf.looks_like, llmperf.read),
-    "sweep-json": (burst_sweep.looks_like, burst_sweep.read),
-    "study-json": (study_json.looks_like, study_json.read),
+# Each has looks_like(document) and read(document). In order: SGLang's files have vLLM's keys too.
+_JSON = {
+    "sglang": sglang,
+    "vllm": vllm,
+    "aiperf": aiperf,
+    "guidellm": guidellm,
+    "inference-perf": inference_perf,
+    "llmperf": llmperf,
+    "sweep-json": sweep_json,
+    "study-json": study_json,
 }
+# The columns that give a table away, and its reader
 _TABLES: dict[str, tuple[tuple[str, ...], Callable[[Path], list[Run]]]] = {
     "perf-analyzer": (perf_analyzer.COLUMNS[:-1], perf_analyzer.read),
     "aiperf-csv": (aiperf.COLUMNS[1:], aiperf.read_csv),
@@ -111,24 +113,25 @@ def _read(path: Path, head: str) -> tuple[str, list[Run] | Result]:
         raise InputError(f"{path} is empty.")
     if start.startswith("Run Info"):
         raise InputError(f"{path} looks like GuideLLM's CSV. Import its JSON report instead.")
-    lines = head.splitlines()[:MAX_TITLE_LINES]
     is_json = start[0] == "{" or (start[0] == "[" and start[1:].lstrip()[:1] in ("{", "[", "]", ""))
+    return _read_json(path, head) if is_json else _read_table(path, head)
+
+
+def _read_table(path: Path, head: str) -> tuple[str, list[Run]]:
+    lines = head.splitlines()[:MAX_TITLE_LINES]
     for name, (columns, read) in _TABLES.items():
-        if not is_json and find_header(lines, columns):
-            with _reading(path, f"{path}", name):
+        if find_header(lines, columns):
+            with _reading(path, str(path), name):
                 return name, _settled(read(path))
-    if not is_json:
-        raise InputError(
-            f"{path} is neither JSON nor a known table: it starts {start.splitlines()[0][:80]!r}. {SUPPORTED}"
-        )
+    start = head.lstrip().splitlines()[0][:80]
+    raise InputError(f"{path} is neither JSON nor a known table: it starts {start!r}. {SUPPORTED}")
+
+
+def _read_json(path: Path, head: str) -> tuple[str, list[Run] | Result]:
     try:
         documents = list(islice(json_values(path, MAX_FILE_BYTES), MAX_RUNS + 1))
     except InputError as error:
         raise InputError(f"{error} It looks like {_sign(head) or 'no known result'}. {SUPPORTED}") from None
-    return _read_json(path, documents, head)
-
-
-def _read_json(path: Path, documents: list[tuple[int, Any]], head: str) -> tuple[str, list[Run] | Result]:
     line, first = documents[0]
     if len(documents) == 1 and production_hour.looks_like(first):
         with _reading(path, str(path), "production-summary"):
@@ -146,13 +149,13 @@ def _read_json(path: Path, documents: list[tuple[int, Any]], head: str) -> tuple
             sign = f" It looks like {sign}." if (sign := _sign(head)) and not runs else ""
             raise InputError(f"{place} is not a known result: it is {_describe(document)}.{sign} {SUPPORTED}")
         with _reading(path, place, name):
-            runs += _settled(_JSON[name][1](document))
+            runs += _settled(_JSON[name].read(document))
         names.append(name)
     return ", ".join(dict.fromkeys(names)), runs
 
 
 def _format_of(document: Any) -> str | None:
-    return next((name for name, (looks_like, _) in _JSON.items() if looks_like(document)), None)
+    return next((name for name, reader in _JSON.items() if reader.looks_like(document)), None)
 
 
 def _settled(runs: list[Run]) -> list[Run]:

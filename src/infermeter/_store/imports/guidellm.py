@@ -5,8 +5,18 @@ from typing import Any
 from infermeter._model.load import Load
 from infermeter._model.note import Note
 from infermeter._model.result import Point
-from infermeter._store.imports.run import Run, count, counts, distribution, find, lengths, load, number, other_figures
-from infermeter._store.imports.vllm import goodput
+from infermeter._store.imports.run import (
+    Run,
+    count,
+    counts,
+    distribution,
+    find,
+    goodput,
+    lengths,
+    load,
+    number,
+    other_figures,
+)
 
 _DISTRIBUTIONS = {
     "time_to_first_token_ms": ("ttft_ms", 1),

@@ -5,8 +5,7 @@ from collections import Counter
 from typing import Any
 
 from infermeter._model.result import Point
-from infermeter._store.imports.run import Run, count, counts, distribution, find, load, number, other_figures
-from infermeter._store.imports.vllm import goodput
+from infermeter._store.imports.run import Run, count, counts, distribution, find, goodput, load, number, other_figures
 
 _LATENCIES = {
     "time_to_first_token": "ttft_ms",

@@ -12,23 +12,22 @@ from msgspec import structs
 from infermeter._io.table import Row, Table, column_name, open_table
 from infermeter._model.errors import InputError
 from infermeter._model.figures import DISTRIBUTIONS, STATISTICS, TOTALS
-from infermeter._model.load import MAX_LEVEL, Shape
+from infermeter._model.load import MAX_LEVEL
 from infermeter._model.note import Note
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Counts, Point
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._store.imports.run import MAX_RUNS, Run, as_number, kind_of, lengths, load, whole
+from infermeter._store.imports.run import LENGTHS, MAX_RUNS, SHAPES, Run, as_number, kind_of, lengths, load, whole
 
-SHAPES: tuple[Shape, ...] = ("concurrency", "rate", "burst", "clients", "trace")
-LENGTHS = ("input_tokens", "output_tokens")
 COLUMNS = (*SHAPES[:3], *LENGTHS, "requests", "output_tps", "ttft_ms", "tpot_ms", "e2e_ms")
 _PARTS = ("text", "label", "config", "workload", "number", "metrics", "server")
 _COUNTS = ("requests", "ok", "failed", "cancelled")
 _SETTINGS = ("model", "engine", "gpu")
 _TEXTS = ("kind", "cohort", "valid", "complete", "arrival", *_SETTINGS)
 _NUMBERS = (*SHAPES, *LENGTHS, *_COUNTS, "client_rate", "max_in_flight")
-# Our export writes these.
+# Our export writes these columns, and this apostrophe.
 _DERIVED = re.compile(r"(slo|spread|errors|server)\..+|.+\.max_error|warnings|pareto|repeats|sent")
+_FORMULA_GUARD = re.compile(r"^'(?=\s*[-=+@])")
 _QUANTITY = re.compile(r"\d[\d.,' ]*(ms|s|%)?")
 _NOT_STATED = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none", "?")
 _FIGURES = {column_name(key): (key, 1) for key in DISTRIBUTIONS | TOTALS}
@@ -74,6 +73,8 @@ def _column(table: Table, cell: str) -> _Column | None:
         return _Column(part.lower(), rest)
     if part.lower() == "server" and rest.lower() in SERVER_FIGURES:
         return _Column("server", rest.lower())
+    if cell.lower() == "load.shape":  # our export writes it for a point without a level
+        return _Column("text", "load.shape")
     if not cell or _DERIVED.fullmatch(cell.lower()):
         return None
     name, _, statistic = re.sub(r"[()\[\]]", "", column_name(cell)).partition(".")
@@ -97,10 +98,8 @@ def _column(table: Table, cell: str) -> _Column | None:
 
 
 def _check_header(table: Table, columns: list[_Column]) -> None:
-    place, names = (
-        f"{table.path}, line {table.header_line}",
-        [column[:3] for column in columns if column.part != "label"],
-    )
+    place = f"{table.path}, line {table.header_line}"
+    names = [column[:3] for column in columns if column.part != "label"]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{place}: two columns give {'.'.join(filter(None, twice[1:]))}. Keep one.")
     numbers = {column.name for column in columns if column.part == "number"}
@@ -119,21 +118,29 @@ def _is_remark(table: Table, row: Row) -> bool:
     return footnote or rule or cells == list(filter(None, table.header))
 
 
-def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
+def _parts(table: Table, row: Row, columns: dict[int, _Column]) -> dict[str, dict[str, Any]]:
+    """The row's stated values, by their columns' part and name."""
     parts: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
     for place, column in columns.items():
-        if (cell := row[1][place].strip()).lower() in _NOT_STATED:
+        cell = _FORMULA_GUARD.sub("", row[1][place].strip())
+        is_setting = column.part in ("config", "workload")
+        if cell.lower() in _NOT_STATED and not (is_setting and cell.lower() == "none"):  # as in quantization=none
             continue
         if column.part in ("text", "label"):
             parts[column.part][column.name] = cell
-        elif column.part in ("config", "workload"):
+        elif is_setting:
             parts[column.part][column.name] = _typed(cell)
         elif column.statistic:
             parts["metrics"].setdefault(column.name, {})[column.statistic] = _number(table, row, place, column)
         else:
             parts[column.part][column.name] = _number(table, row, place, column)
+    return parts
+
+
+def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
+    parts = _parts(table, row, columns)
     texts, numbers, metrics = parts["text"], parts["number"], parts["metrics"]
-    shapes = [shape for shape in SHAPES if shape in numbers]
+    shapes = [shape for shape in SHAPES if shape in numbers or shape == texts.get("load.shape")]
     if len(shapes) != 1:
         stated = f"both {' and '.join(shapes)}" if shapes else "no load"
         raise InputError(f"{table.path}, line {row[0]} gives {stated}. Give one of concurrency, rate or burst.")
@@ -142,7 +149,7 @@ def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
             metrics.setdefault(name, {"mean": numbers[name]})
     details = {name: numbers[name] for name in ("client_rate", "max_in_flight") if name in numbers}
     point = Point(
-        load=load(shapes[0], numbers[shapes[0]], arrival=texts.get("arrival"), **details),
+        load=load(shapes[0], numbers.get(shapes[0]), arrival=texts.get("arrival"), **details),
         cohort=texts.get("cohort", DEFAULT_COHORT),
         config=parts["config"],
         workload=parts["workload"] | lengths(*map(numbers.get, LENGTHS)),

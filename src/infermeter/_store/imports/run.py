@@ -4,22 +4,23 @@ import math
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from infermeter._model.errors import InputError, unknown
-from infermeter._model.figures import DISTRIBUTIONS, STATISTICS
+from infermeter._model.figures import STATISTICS
 from infermeter._model.load import Load, Shape
 from infermeter._model.note import Note
-from infermeter._model.result import Counts, Kind, Point
+from infermeter._model.result import Counts, Kind, Point, SloVerdict
 from infermeter._model.study import Study
 
 MAX_RUNS = 10_000
+SHAPES: tuple[Shape, ...] = get_args(Shape)
+LENGTHS = ("input_tokens", "output_tokens")
 Distribution = dict[str, Any]
 _STATISTIC_NAMES = {"avg": "mean", "median": "p50", "stddev": "std", "std_dev": "std", "count": "n", "p999": "p99.9"}
 _STATISTIC_NAMES |= {"p001": "p0.1", "p01": "p1", "p05": "p5"}
-_KINDS = {"simulation": "simulated", "measurement": "measured"} | {kind: kind for kind in get_args(Kind)}
-_MAY_BE_ZERO = ("wait_ms", "send_lag_ms", "audio_underrun_s", "cached_share")
-_NEED_A_STREAM = ("ttft_ms", "answer_ttft_ms", "tpot_ms", "itl_ms", "decode_tps")
+_KINDS: dict[str, Kind] = {"simulation": "simulated", "measurement": "measured"}
+_KINDS |= {kind: kind for kind in get_args(Kind)}
 _LARGEST = 1e15
 
 
@@ -105,6 +106,12 @@ def counts(ok: int | None, failed: int | None, cancelled: int | None = None) -> 
     return Counts(planned=sent, sent=sent, ok=ok, failed=failed, cancelled=cancelled)
 
 
+def put(metrics: dict[str, Any], key: str, value: float) -> None:
+    """Sets a figure by its dotted key."""
+    name, _, statistic = key.partition(".")
+    metrics[name] = metrics.get(name, {}) | {statistic: value} if statistic else value
+
+
 def lengths(input_tokens: float | None, output_tokens: float | None) -> dict[str, Any]:
     """A point's `workload`, from the lengths that were asked for."""
     asked = {"input_tokens": input_tokens, "output_tokens": output_tokens}
@@ -115,51 +122,20 @@ def kind_of(text: Any) -> Kind:
     name = str(text or "measured").strip().lower()
     if name not in _KINDS:
         raise unknown("kind", name, ["measured", "simulated", "predicted"])
-    kind: Kind = _KINDS[name]  # type: ignore[assignment]
-    if kind == "observed":
+    if name == "observed":
         raise InputError("Observed figures are not points of a sweep. Use the observation's own folder.")
-    return kind
+    return _KINDS[name]
+
+
+def goodput(good_rps: float | None, rps: float | None, ok: int | None, failed: int | None) -> SloVerdict | None:
+    """Files give the goodput but not always its rules, so there is no verdict."""
+    if good_rps is None:
+        return None
+    attainment = min(1.0, good_rps / rps * ok / (ok + (failed or 0))) if rps and ok else None
+    return SloVerdict(met=None, goodput_rps=good_rps, attainment=attainment)
 
 
 def other_figures(**figures: Any) -> dict[str, Any]:
     """A point's `client`, keeping under the tool's own names the figures that match none of our definitions."""
     kept = {name: value for name, value in figures.items() if value}
     return {"other_figures": kept} if kept else {}
-
-
-def settled(point: Point) -> Point:
-    """Without the zeros that tools write for what they never measured, and with what follows from the rest."""
-    metrics = {name: _measured(name, value) for name, value in point.metrics.items()}
-    first, last = (find(metrics, f"{name}/mean") for name in ("ttft_ms", "e2e_ms"))
-    if first and first == last and (find(metrics, "output_tokens/mean") or 2) > 1:
-        metrics |= dict.fromkeys(metrics.keys() & _NEED_A_STREAM)  # the whole reply came at once
-    ok, seconds = point.requests.ok, metrics.get("duration_s")
-    for side in ("input", "output"):
-        if ok and (total := metrics.get(f"total_{side}_tokens")):
-            metrics[f"{side}_tokens"] = {"mean": total / ok} | (metrics.get(f"{side}_tokens") or {})
-    if ok and seconds and not metrics.get("request_rps"):
-        metrics["request_rps"] = ok / seconds
-    tokens = [metrics.get("total_input_tokens"), metrics.get("total_output_tokens")]
-    if seconds and all(tokens) and not metrics.get("total_tps"):
-        metrics["total_tps"] = sum(filter(None, tokens)) / seconds
-    if (tpot := find(metrics, "tpot_ms/p50")) and not metrics.get("decode_tps"):
-        metrics["decode_tps"] = {"p50": 1000 / tpot}  # of all statistics, only the median survives inversion
-    metrics = {name: value for name, value in metrics.items() if value is not None}
-    if not metrics and ok is None and point.complete:
-        raise InputError("It holds no figures.")
-
-    errors, failed = dict(point.errors), point.requests.failed or 0
-    if failed > sum(errors.values()):
-        errors["not_stated"] = failed - sum(errors.values())
-    warnings = list(point.warnings)
-    if failed and not warnings:
-        message = f"{failed:,} of {failed + (ok or 0):,} requests failed, and the figures cover only the others."
-        warnings.append(Note("failed_requests", f"{message} Do not read them as what the server sustains."))
-    return structs.replace(point, metrics=metrics, errors=errors, warnings=warnings)
-
-
-def _measured(name: str, value: Any) -> Any:
-    if name not in DISTRIBUTIONS:
-        return value if value or name in _MAY_BE_ZERO else None
-    figures = [figure for statistic, figure in (value or {}).items() if statistic != "n"]
-    return value if any(figures) or (figures and name in _MAY_BE_ZERO) else None

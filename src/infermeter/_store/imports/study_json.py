@@ -11,14 +11,13 @@ from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point
 from infermeter._model.slo import parse_figure
 from infermeter._model.study import Study
-from infermeter._store.imports.plain_table import SHAPES
-from infermeter._store.imports.run import Run, kind_of, lengths, load, number
+from infermeter._store.imports.run import SHAPES, Run, kind_of, lengths, load, number, put
 
 SCHEMA_VERSION = 1
 CHECKSUM_METHOD = "SHA-256 of rows as ASCII JSON, keys sorted, no spaces"
 COMPLETE = "COMPLETE"
 # What a column holds where the file does not say; a bare latency is the mean, as in a typed-in table.
-DEFAULT_METRICS = {"latency": "e2e_ms.mean", "throughput": "output_tps", "ttft": "ttft_ms.mean"}
+_DEFAULT_METRICS = {"latency": "e2e_ms.mean", "throughput": "output_tps", "ttft": "ttft_ms.mean"}
 _NO_RANKING = Note(
     "no_engine_ranking",
     "These figures are simulated, not measured. They support no ranking of engines: measure those with tune.",
@@ -36,8 +35,8 @@ def looks_like(document: Any) -> bool:
 def read(document: dict[str, Any]) -> list[Run]:
     if (number(document, "schemaVersion") or 0) > SCHEMA_VERSION:
         raise InputError(f"Its schemaVersion is {document['schemaVersion']}, newer than this one. Upgrade infermeter.")
-    stated = DEFAULT_METRICS | (document.get("metrics") or {})
-    keys = {column: _key(stated[column]) for column in DEFAULT_METRICS}
+    stated = _DEFAULT_METRICS | (document.get("metrics") or {})
+    keys = {column: _key(stated[column]) for column in _DEFAULT_METRICS}
     declared = {name: document.get(name) for name in ("description", "seed", "formula")}
     declared |= {"declared_sha256": document.get("sha256"), "sources": document.get("provenance")}
     notes = []
@@ -73,9 +72,8 @@ def _point(row: dict[str, Any], keys: dict[str, str]) -> Point:
     state = str(row.get("state") or COMPLETE).upper()
     metrics: dict[str, Any] = {}
     for column, key in keys.items():
-        name, _, statistic = key.partition(".")
         if state == COMPLETE and (value := number(row, column)):
-            metrics[name] = metrics.get(name, {}) | {statistic: value} if statistic else value
+            put(metrics, key, value)
     shape: Shape = next((shape for shape in SHAPES if row.get(shape) is not None), "concurrency")
     engine = {"engine": row["engine"]} if row.get("engine") else {}
     return Point(

@@ -7,7 +7,7 @@ from typing import Any
 
 from infermeter._model.load import Load
 from infermeter._model.note import Note
-from infermeter._model.result import Point, SloVerdict
+from infermeter._model.result import Point
 from infermeter._store.imports.run import (
     Distribution,
     Run,
@@ -16,6 +16,7 @@ from infermeter._store.imports.run import (
     counts,
     distribution,
     find,
+    goodput,
     kind_of,
     load,
     number,
@@ -113,14 +114,6 @@ def arrival_load(document: dict[str, Any], requests: int | None) -> Load:
     return load("rate", rate, arrival=arrival, max_in_flight=limit)
 
 
-def goodput(good_rps: float | None, rps: float | None, ok: int | None, failed: int | None) -> SloVerdict | None:
-    """Files give the goodput but not always its rules, so there is no verdict."""
-    if good_rps is None:
-        return None
-    attainment = min(1.0, good_rps / rps * ok / (ok + (failed or 0))) if rps and ok else None
-    return SloVerdict(met=None, goodput_rps=good_rps, attainment=attainment)
-
-
 def _from_requests(document: dict[str, Any], failed: int | None) -> dict[str, Distribution]:
     """The statistics that were not asked for, where the file keeps single requests and says which of them failed."""
     errors = document.get("errors")
@@ -153,6 +146,7 @@ def _from_requests(document: dict[str, Any], failed: int | None) -> dict[str, Di
 
 def _errors(document: dict[str, Any]) -> dict[str, int]:
     """vLLM keeps an HTTP error's reason phrase. Other texts are tracebacks, which may hold a URL's secrets."""
-    texts = document.get("errors") if isinstance(document.get("errors"), list) else []
-    statuses = (_HTTP_STATUS.get(str(text).partition(":")[0].strip()) for text in texts or ())
+    if not isinstance(texts := document.get("errors"), list):
+        return {}
+    statuses = (_HTTP_STATUS.get(str(text).partition(":")[0].strip()) for text in texts)
     return dict(Counter(f"http_{status}" for status in statuses if status))

@@ -1,6 +1,5 @@
 """vLLM's figures from our records, by vLLM's definitions and under its keys. As there, an empty sample gives 0."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from infermeter._model.record import Record
 
 DETAILED = ("input_lens", "output_lens", "ttfts", "itls", "start_times", "generated_texts", "errors")
 GOODPUT = {"ttft": "ttft", "tpot": "tpot", "e2el": "e2el", "audio_ttft": "audio_ttfp"}  # limit -> what it limits
+_OF_TEXT = ("ttft", "tpot", "itl")
 
 
 class Metric(NamedTuple):
@@ -54,17 +54,47 @@ def figures(records: list[Record], load: Load, asked: Asked) -> dict[str, Any]:
         """With no rate, vLLM makes every request at the start and lets it wait for a place."""
         return record.sent_us - start_us if load.shape == "concurrency" else record.wait_us
 
+    found = _totals(ok, len(records) - len(ok), seconds, asked) | _per_request(records, asked, queue_us)
+    if not asked.pooling:
+        found |= _peaks(ok) | {"rtfx": sum(record.input_audio_s or 0 for record in ok) / seconds}
+    samples = _samples(ok)
+    if asked.max_concurrency and not asked.omni:
+        samples["client_queue_time"] = [queue_us(record) / 1e3 for record in ok]
+        if load.rate:
+            samples["e2el_including_client_queue"] = [(queue_us(record) + record.e2e_us) / 1e3 for record in ok]
+    if asked.omni:
+        found |= {f"num_{name}_samples": len(samples[name]) for name in (*_OF_TEXT, "audio_ttfp", "audio_rtf")}
+    for name, metric in METRICS.items():
+        if name in asked.metrics and name in samples and _is_shown(name, len(samples[name]), asked):
+            found |= _statistics(samples[name], name + metric.suffix, asked)
+    return found
+
+
+def continuity(records: list[Record], longest_gap_s: float) -> float | None:
+    """The share of replies that would have played with no gap to speak of."""
+    sounds = [record.audio for record in records if record.status == "ok" and record.audio]
+    gaps_s = [audio.underrun_us / 1e6 for audio in sounds if audio.underrun_us is not None]
+    return sum(gap <= longest_gap_s for gap in gaps_s) / len(gaps_s) if gaps_s else None
+
+
+def _totals(ok: list[Record], failed: int, seconds: float, asked: Asked) -> dict[str, Any]:
     inputs, outputs = sum(record.input_tokens or 0 for record in ok), sum(record.output_tokens or 0 for record in ok)
     found: dict[str, Any] = {"duration": seconds, "completed": len(ok)}
     if asked.pooling:
         sequences = sum(record.inputs or 1 for record in ok)
-        found |= {"total_input_tokens": inputs, "total_input_sequences": sequences}
-        found |= {"request_throughput": len(ok) / seconds, "input_sequence_throughput": sequences / seconds}
+        found |= {
+            "total_input_tokens": inputs,
+            "total_input_sequences": sequences,
+            "request_throughput": len(ok) / seconds,
+            "input_sequence_throughput": sequences / seconds,
+        }
     else:
         good = sum(_is_good(record, asked.limits_ms) for record in ok)
-        found |= {"failed": len(records) - len(ok), "total_input_tokens": inputs, "total_output_tokens": outputs}
-        found["request_throughput"] = len(ok) / seconds
         found |= {
+            "failed": failed,
+            "total_input_tokens": inputs,
+            "total_output_tokens": outputs,
+            "request_throughput": len(ok) / seconds,
             "request_goodput": good / seconds if asked.limits_ms else None,
             "output_throughput": outputs / seconds,
         }
@@ -72,36 +102,19 @@ def figures(records: list[Record], load: Load, asked: Asked) -> dict[str, Any]:
     if asked.omni:
         sounds = [record.audio for record in ok if record.audio]
         audio_s = float(sum(audio.frames / audio.rate for audio in sounds))
-        found |= {"total_audio_duration_s": audio_s, "total_audio_frames": sum(audio.frames for audio in sounds)}
-        found["audio_throughput"] = audio_s / seconds
-    found |= _per_request(records, asked, queue_us)
-    if not asked.pooling:
-        found |= _peaks(ok) | {"rtfx": sum(record.input_audio_s or 0 for record in ok) / seconds}
-
-    samples = _samples(ok)
-    if asked.max_concurrency and not asked.omni:
-        samples["client_queue_time"] = [queue_us(record) / 1e3 for record in ok]
-        if load.rate:
-            samples["e2el_including_client_queue"] = [(queue_us(record) + record.e2e_us) / 1e3 for record in ok]
-    if asked.omni:
         found |= {
-            f"num_{name}_samples": len(samples[name]) for name in ("ttft", "tpot", "itl", "audio_ttfp", "audio_rtf")
+            "total_audio_duration_s": audio_s,
+            "total_audio_frames": sum(audio.frames for audio in sounds),
+            "audio_throughput": audio_s / seconds,
         }
-    for name in METRICS:
-        text, audio = name in ("ttft", "tpot", "itl"), name.startswith("audio")
-        shown = (
-            len(samples.get(name, ())) if asked.omni else name in samples and not (audio or (text and asked.pooling))
-        )
-        if name in asked.metrics and shown:
-            found |= _statistics(samples[name], name + METRICS[name].suffix, asked)
     return found
 
 
-def continuity(records: list[Record]) -> float | None:
-    """The share of replies that would have played with no gap to speak of."""
-    longest_s = float(os.environ.get("VLLM_OMNI_BENCH_AUDIO_CONTINUITY_THRESHOLD_S") or 0.1)
-    underruns = _samples([record for record in records if record.status == "ok"])["audio_underrun"]
-    return sum(underrun <= longest_s for underrun in underruns) / len(underruns) if underruns else None
+def _is_shown(name: str, samples: int, asked: Asked) -> bool:
+    """vLLM-Omni leaves out what has no samples; vLLM, only what its backend cannot have."""
+    if asked.omni:
+        return samples > 0
+    return not name.startswith("audio") and not (asked.pooling and name in _OF_TEXT)
 
 
 def _due_us(record: Record) -> int:

@@ -14,10 +14,12 @@ from infermeter._store.folder import read_records
 from infermeter._studies.measuring.session import Saved
 from infermeter._studies.run import run
 from infermeter._studies.vllm_bench.figures import DETAILED, GOODPUT, METRICS, Asked, continuity, figures
-from infermeter._studies.vllm_bench.flags import DEFAULT_PROMPTS, VllmFlags, finite, translate
+from infermeter._studies.vllm_bench.flags import VllmFlags
 from infermeter._studies.vllm_bench.text import block
+from infermeter._studies.vllm_bench.translation import DEFAULT_PROMPTS, finite, translate
 
 _OMNI_BACKENDS = ("openai-chat-omni", "openai-audio-speech")
+_CONTINUITY = "VLLM_OMNI_BENCH_AUDIO_CONTINUITY_THRESHOLD_S"
 
 
 class Outcome(NamedTuple):
@@ -29,6 +31,7 @@ class Outcome(NamedTuple):
 def vllm_bench(flags: VllmFlags, listener: Listener) -> Outcome:
     url, run_flags = translate(flags)
     asked, metadata = _asked(flags, run_flags["api"]), _metadata(flags)
+    longest_gap_s = parse_number(os.environ.get(_CONTINUITY) or 0.1, _CONTINUITY, zero=True)
     if flags.get("save_result") or flags.get("append_result"):
         _check_writable(_path(flags, f"{flags.get('label', '')}-result.json"))
     saved = run(url, cast(RunFlags, run_flags), listener)
@@ -56,7 +59,7 @@ def vllm_bench(flags: VllmFlags, listener: Listener) -> Outcome:
     if saved.result.kind == "simulated":
         document["kind"] = "simulated"
     failed = sum(record.status != "ok" for record in records)  # vLLM's block has it even where its file has not
-    text = block(document | {"failed": failed}, omni=asked.omni, continuity=continuity(records) if asked.omni else None)
+    text = block(document | {"failed": failed}, omni=asked.omni, continuity=continuity(records, longest_gap_s))
     kept = {key: value for key, value in document.items() if flags.get("save_detailed") or key not in DETAILED}
     return Outcome(saved, text, kept)
 

@@ -8,8 +8,7 @@ from infermeter._model.errors import unknown
 from infermeter._model.note import Note
 from infermeter._model.record import DEFAULT_COHORT
 from infermeter._model.result import Point, Spread
-from infermeter._store.imports.plain_table import SHAPES
-from infermeter._store.imports.run import Run, count, counts, find, kind_of, lengths, load, number, whole
+from infermeter._store.imports.run import SHAPES, Run, count, counts, find, kind_of, lengths, load, number, put, whole
 
 # column -> our key, and how many of our units make one of the column's
 FIGURES = {
@@ -51,8 +50,7 @@ def _point(row: dict[str, Any]) -> Point:
         value, low, high = (number(row, column + end, scale=scale) for end in ("", "_min", "_max"))
         if not value:
             continue
-        name, _, statistic = key.partition(".")
-        metrics[name] = metrics.get(name, {}) | {statistic: value} if statistic else value
+        put(metrics, key, value)
         if low and high:
             spread[key] = Spread(min=low, max=high)
     if speed := find(metrics, "decode_tps/p50"):

@@ -1,0 +1,84 @@
+"""JUnit XML: a suite per point and a case per SLO rule. What cannot be judged is an error, never a pass."""
+
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from infermeter._model.errors import InputError
+from infermeter._model.escaping import printable
+from infermeter._model.result import Point, Result, RuleVerdict, SloVerdict
+from infermeter._report.names import Names
+from infermeter._report.wording import number, quantity
+
+
+class _Case(NamedTuple):
+    name: str
+    passed: bool | None
+    seen: str
+
+
+class _Suite(NamedTuple):
+    name: str
+    cases: list[_Case]
+    point: Point | None = None
+
+
+def result_junit(result: Result) -> str:
+    suites = _suites(result)
+    every = [case for suite in suites for case in suite.cases]
+    root = Element("testsuites", _counts(every), name=f"infermeter ({result.kind})")
+    for name, cases, point in suites:
+        title, seconds = printable(f"{name} ({result.kind})"), (point and point.figure("duration_s")) or 0
+        suite = SubElement(root, "testsuite", _counts(cases), name=title, time=f"{seconds:.3f}")
+        for rule, passed, seen in cases:
+            case = SubElement(suite, "testcase", name=printable(rule), classname=title)
+            if not passed:
+                SubElement(case, "error" if passed is None else "failure", message=printable(seen))
+            SubElement(case, "system-out").text = printable(seen)
+        notes = [*result.warnings, *(point.warnings if point else ())]
+        SubElement(suite, "system-err").text = "\n".join(printable(note.message) for note in notes)
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _suites(result: Result) -> list[_Suite]:
+    judged = [(point, point.slo) for point in result.points if point.slo and point.slo.rules]
+    if not judged:
+        raise InputError("The result has no SLO rules, so JUnit has nothing to report. Measure it with --slo.")
+    if result.capacity or result.study:
+        suites = [_Suite(result.job, [_answer(result, [slo.met for _, slo in judged])])]
+    else:
+        named = Names(result.points)
+        suites = [_Suite(named.full(point), _cases(point, slo), point) for point, slo in judged]
+    if not result.complete:
+        suites.append(_Suite(result.job, [_Case("complete", None, "the job ended early, so this result is partial")]))
+    return suites
+
+
+def _answer(result: Result, verdicts: list[bool | None]) -> _Case:
+    """A search fails levels and settings on purpose, so only its answer counts."""
+    found = result.capacity.level is not None if result.capacity else True in verdicts
+    seen = result.findings[0].message if result.findings else f"{verdicts.count(True)} points met the SLO"
+    return _Case("meets the SLO", True if found else False if False in verdicts else None, seen)
+
+
+def _cases(point: Point, slo: SloVerdict) -> list[_Case]:
+    if point.valid is False:
+        return [_Case(rule.rule, None, "the measurement was invalid: it describes the client") for rule in slo.rules]
+    cases = [_Case(rule.rule, rule.met, _outcome(rule)) for rule in slo.rules]
+    if slo.met is not True and all(case.passed for case in cases):
+        together = f"{number(slo.attainment, 'share')} of requests met all rules at once"
+        cases.append(_Case("the SLO as a whole", slo.met, "see the warnings" if slo.attainment is None else together))
+    return cases
+
+
+def _outcome(rule: RuleVerdict) -> str:
+    if rule.value is None:
+        return f"{rule.key} was not measured" if rule.met is None else f"too many requests failed to bound {rule.key}"
+    if rule.per_request:
+        return f"{number(rule.value, 'share')} of requests met it"
+    return f"{rule.key} was {quantity(rule.value, rule.unit)}"
+
+
+def _counts(cases: list[_Case]) -> dict[str, str]:
+    outcomes = [case.passed for case in cases]
+    return {"tests": str(len(cases)), "failures": str(outcomes.count(False)), "errors": str(outcomes.count(None))}
