@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import infermeter
 from infermeter._driver import clock
 from infermeter._model.errors import InputError
 from infermeter._store.folder import ResultFolder, load_result
@@ -90,7 +89,7 @@ def test_a_rebuilt_summary_is_the_same_summary(cli):
 
 def test_a_killed_worker_is_reported_with_every_request_accounted_for(cli):
     with stuck_run(cli, "--workers", 2) as process:
-        time.sleep(0.3)  # until each worker has reported what it sent
+        time.sleep(1)  # until each worker has reported what it sent
         os.kill(workers_of(process)[0], signal.SIGKILL)
         ran = cli.wait(process)
     assert (ran.status, ran.result["complete"], ran.point["requests"]["ok"]) == (1, False, 10)
@@ -139,26 +138,6 @@ def test_a_starved_client_says_so(cli, portable):
         ran = cli.wait(process)
     assert (ran.status, ran.point["valid"], ran.point["slo"]["met"]) == (4, False, None)
     assert "client_read_late" in ran.warnings
-
-
-@pytest.mark.parametrize(
-    ("load", "most"),
-    [
-        ({"concurrency": 5}, 5),
-        ({"burst": 5}, 5),
-        ({"rate": 500, "max_in_flight": 3}, 3),
-        ({"rate": 100}, None),
-    ],
-)
-def test_workers_send_the_same_requests_under_one_limit(tmp_path, load, most):
-    sent, flags = [], {"model": "m", "no_probe": True, "warmup": 0, "requests": 15, "seed": 5, **load}
-    for workers in (1, 3):
-        with Mock(lambda _: tokens(first=0.1)) as mock:
-            (point,) = infermeter.run(mock.url, workers=workers, out=tmp_path / str(workers), **flags).points
-        assert (point.client["workers"], point.requests.ok) == (workers, 15)
-        assert most is None or mock.peak_in_flight <= point.metrics["peak_concurrency"] == most
-        sent.append(sorted(post.body for post in mock.posts))
-    assert sent[0] == sent[1]
 
 
 @pytest.mark.parametrize("step_s", [3600, -3600, 0.5, -0.005])

@@ -7,7 +7,7 @@ import sys
 from infermeter._model.errors import InputError
 from infermeter._model.load import Load
 
-# What one worker carries with ease: half of the ceiling that docs/performance.md gives.
+# What one worker carries with ease, even outside the fast lane.
 STREAMS_PER_WORKER = 200
 TOKENS_PER_S_PER_WORKER = 10_000
 REQUESTS_PER_S_PER_WORKER = 1_000

@@ -11,7 +11,6 @@ from msgspec import structs
 from infermeter._driver.bodies import Bodies
 from infermeter._driver.http_transport import HttpTransport
 from infermeter._driver.messages import Batch, BurstEnded, Channel, Done, Drain, Go, Job, Ready
-from infermeter._driver.shared_slots import SharedSlots
 from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight, Landed, Transport
 from infermeter._load.pacer import Pacer
 from infermeter._model.record import Record
@@ -36,8 +35,7 @@ def _open_transport(job: Job, seats: range, landed: Landed) -> Transport:
 class Loop:
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job, self._channel, spec = job, channel, job.spec
-        slots = SharedSlots(*job.slots_pipe) if job.slots_pipe else None
-        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, slots, job.target.is_tensor)
+        self._pacer = Pacer(spec.load, spec.extent, spec.salt, job.workload, job.share, job.slots, job.target.is_tensor)
         self._transport = _open_transport(job, self._pacer.seats, self._landed)
         self._bodies = Bodies(job, self._pacer, self._transport.frame)
         self._replies: dict[int, list[str]] = {}
@@ -86,7 +84,7 @@ class Loop:
                 until_ns = now_ns + _BUILDING_NS
                 while bodies.wanted and (now_ns := perf_counter_ns()) < min(until_ns, due_ns - bodies.cost_ns):
                     bodies.build_ahead()
-            longest_s = _SLOT_WAIT_S if pacer.blocked and self._job.slots_pipe else _LONGEST_WAIT_S
+            longest_s = _SLOT_WAIT_S if pacer.blocked and self._job.slots else _LONGEST_WAIT_S
             more_news = transport.wait(max(0.0, min(longest_s, (due_ns - perf_counter_ns()) / 1e9)))
 
     def _obey(self) -> bool:

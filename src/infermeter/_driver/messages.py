@@ -4,6 +4,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from infermeter._driver.shared_slots import SharedSlots
 from infermeter._load.pacer import Share
 from infermeter._model.record import Record
 from infermeter._model.request import Workload
@@ -19,7 +20,7 @@ class Job(NamedTuple):
     workload: Workload
     measurement: int = 0
     share: Share = Share()
-    slots_pipe: tuple[int, int] | None = None
+    slots: SharedSlots | None = None
 
 
 class Go(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Self
 
 from msgspec import structs
 
-from infermeter._driver.crew import Outcome
+from infermeter._driver.gathering import Outcome
 from infermeter._driver.limits import check_open_files, most_workers, workers_needed
 from infermeter._driver.messages import Job
 from infermeter._load.schedule import mean_rate, planned_requests
