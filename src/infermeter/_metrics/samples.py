@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from infermeter._model.result import Histogram
 
 Floats = NDArray[np.float64]
-EXACT_LIMIT = 100_000
+EXACT_LIMIT = 50_000
 MAX_ERROR = 0.0005  # of a percentile, once the values have gone into buckets
 _LOG_WIDTH = math.log1p(2 * MAX_ERROR)
 _FOLD_EVERY = 10_000  # once nothing is exact any more, short pauses are better than rare ones
