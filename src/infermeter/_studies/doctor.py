@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from infermeter._driver.lane import COMPILED
 from infermeter._driver.limits import raise_open_files, usable_cores
 from infermeter._io.http import http_client
 from infermeter._model.checkup import Checkup, DemandFlags, Need, Rung
@@ -30,7 +31,7 @@ _RUNGS = (2_000, 10_000, 20_000, 40_000, 60_000, 80_000, 120_000, 160_000, 240_0
 _TOKENS, _SENDING_S, _SHORT_RATE = 100, 3.0, 500
 _EXACT_MS = 1.0
 _HEADROOM = 0.5  # of its ceiling, what a worker is planned to carry
-_STREAMS_PER_WORKER = 10_000
+_MOST_STREAMS = 10_000  # that one worker is planned to hold
 
 
 def doctor(flags: DemandFlags, listener: Listener) -> Checkup:
@@ -102,7 +103,7 @@ def _need(
     ports: int | None,
 ) -> Need:
     busy_cores = tokens_per_s / ceiling + rate / request_ceiling
-    workers = math.ceil(max(busy_cores / _HEADROOM, streams / min(files, _STREAMS_PER_WORKER)))
+    workers = math.ceil(max(busy_cores / _HEADROOM, streams / min(files, _MOST_STREAMS)))
     hosts = math.ceil(max(workers / max(1, usable_cores() - 1), streams / (ports or math.inf)))
     return Need(tokens_per_s=tokens_per_s, requests_per_s=rate, workers=max(workers, hosts), hosts=hosts)
 
@@ -162,7 +163,12 @@ def _warnings(rungs: list[Rung], clock: str, connections: float, need: Need | No
     if clock != "kernel":
         message = "Reads are timed in user space, which is less exact under load. Linux stamps them in the kernel."
         yield Note("user_clock", message)
-    if connections < _STREAMS_PER_WORKER:
+    elif not COMPILED:
+        message = (
+            "The C reader is not built, which halves the ceiling. Reinstall with a C compiler and Python's headers."
+        )
+        yield Note("not_compiled", message)
+    if connections < _MOST_STREAMS:
         yield Note("open_files", f"A worker can hold only {connections:,.0f} connections. Raise `ulimit -Hn`.")
     if usable_cores() < 2:
         yield Note("one_core", "With one core, the test server and the client took turns, so the ceiling reads low.")
