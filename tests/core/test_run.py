@@ -87,7 +87,7 @@ def test_running_out_of_sockets_is_the_clients_fault(cli):
 
 
 FAULTS = {
-    "closed_on_reuse": lambda: [0.5, CLOSE],
+    "closed_on_reuse": lambda: [1.2, CLOSE],
     "idle_timeout": lambda: [60.0],
     "timeout": lambda: stream(*[delta(content="a"), 0.05] * 1000),
     "truncated": lambda: stream(delta(content="a"), CLOSE),
@@ -100,11 +100,11 @@ FAULTS = {
 def test_each_fault_costs_its_own_request_and_nothing_is_retried(cli):
     script = [step for fault in FAULTS.values() for step in (tokens, fault)] + [tokens]
     with Mock(lambda request: script[request.number]()) as mock:
-        limits = ("--idle-timeout", "1s", "--timeout", "2s", "--max-event-mb", 1)
+        limits = ("--idle-timeout", "2s", "--timeout", "3s", "--max-event-mb", 1)
         ran = cli("run", mock.url, *QUICK, "--requests", len(script), *limits)
     assert (ran.status, ran.point["errors"], len(mock.posts)) == (0, dict.fromkeys(FAULTS, 1), len(script))
     assert ran.point["metrics"]["ttft_ms"]["n"] == len(FAULTS) + 1
-    assert (ran.result["target"]["timeout_s"], ran.result["target"]["idle_timeout_s"]) == (2, 1)
+    assert (ran.result["target"]["timeout_s"], ran.result["target"]["idle_timeout_s"]) == (3, 2)
 
 
 def test_a_server_that_closes_after_each_reply_costs_no_request_and_resends_are_counted(cli):

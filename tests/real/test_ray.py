@@ -88,8 +88,8 @@ def test_the_figures_are_those_of_one_process(pair):
     alone, spread = pair.alone.point["metrics"], pair.spread.point["metrics"]
     for name in ("ttft_ms", "itl_ms", "tpot_ms", "e2e_ms"):
         assert spread[name]["n"] == alone[name]["n"]
-        assert spread[name]["p50"] == pytest.approx(alone[name]["p50"], rel=0.3), name
-    assert spread["output_tps"] == pytest.approx(alone["output_tps"], rel=0.4)
+        assert spread[name]["p50"] == pytest.approx(alone[name]["p50"], rel=0.1), name
+    assert spread["output_tps"] == pytest.approx(alone["output_tps"], rel=0.15)
 
 
 def test_each_clock_offset_is_found_within_its_stated_error(nodes, pair):

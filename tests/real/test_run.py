@@ -14,13 +14,13 @@ def counters(server):
 @pytest.mark.parametrize("api", ["chat", "completions"])
 def test_counts_and_time_per_token_are_the_servers_own(cli, llama, api):
     flags = ("--api", api, "--model", servers.LLAMA_MODEL, "--no-probe", "--warmup", 0, "--json")
-    lengths = ("--input-tokens", 24, "--output-tokens", 64, "--extra-body", '{"cache_prompt": false}')
+    lengths = ("--input-tokens", 24, "--output-tokens", 128, "--extra-body", '{"cache_prompt": false}')
     before = counters(llama)
     point = cli("run", llama.address, *flags, *lengths, "--requests", 3).point
     gained = {name: value - before[name] for name, value in counters(llama).items()}
     figures = point["metrics"]
     assert (point["requests"]["ok"], point["errors"]) == (3, {})
-    assert figures["total_output_tokens"] == gained["tokens_predicted_total"] == 3 * 64
+    assert figures["total_output_tokens"] == gained["tokens_predicted_total"] == 3 * 128
     assert figures["total_input_tokens"] == gained["prompt_tokens_total"]
     # The server's clock runs from the first token to the last, and it divides by all the tokens.
     server_tpot_ms = 1000 * gained["tokens_predicted_seconds_total"] / gained["tokens_predicted_total"]
