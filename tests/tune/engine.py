@@ -13,26 +13,24 @@ daemon = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 
 with Path(folder, "launches").open("a") as launches:
     print(fate, os.getpid(), daemon.strip(), file=launches)
 print("my key is", os.environ["MY_API_KEY"], flush=True)
-if fate in ("oom", "typo"):
-    sys.exit("CUDA out of memory" if fate == "oom" else "error: unrecognized arguments")
+if fate == "oom":
+    sys.exit("CUDA out of memory")
+if fate == "typo":  # the key lies across the place where a quoted line is cut
+    sys.exit("error: unrecognized arguments".ljust(288) + os.environ["MY_API_KEY"])
 
 
 def reply(request):
     if request.number >= 2 and fate == "dies":
         os._exit(7)
+    if request.number == 3 and fate == "sickens":
+        mock.pages["/health"] = whole({}, 503)
+        return whole({"error": "the engine is dead"}, 500)
     if request.json.get("max_tokens") == 99:
         return whole({"error": "too long"}, 400)
     stuck = fate == "stalls" or (fate == "held" and Path(folder, "hold").exists())
     return [600.0] if request.number >= 2 and stuck else obliging(request)
 
 
-with Mock(
-    reply,
-    {
-        "/health": whole(
-            {},
-        )
-    },
-    port=int(port),
-):
+mock = Mock(reply, {"/health": whole({})}, port=int(port))
+with mock:
     time.sleep(600)

@@ -52,6 +52,26 @@ def test_the_recommendation_meets_the_slo_and_names_its_ties():
     assert (study.recommended, findings[0].code) == ([], "no_setting")
 
 
+@pytest.mark.parametrize(
+    ("points", "study", "words"),
+    [
+        ([point(12_345.6, 1676.4)], Study(), "1,676 tokens/s at concurrency 8, with E2E p50 of 12.35 s."),
+        (
+            [point(0.0423, 0.0312)],
+            Study(per_gpu=True),
+            "0.0312 tokens/s per GPU at concurrency 8, with E2E p50 of 0.0423 ms.",
+        ),
+        ([point(9, 9, valid=False)], Study(), "the client did not keep up"),
+        ([point(9, 9, False), point(5, 9, valid=False)], Study(), "at 1 of 2 points, so those were not judged"),
+        ([point(9, 9, requests=Counts(ok=9))], Study(latency="tpot_ms.p50"), "none has the figure tpot_ms.p50"),
+        ([point(9, 9, requests=Counts(ok=5, failed=5))], Study(), "lost over 1% of its requests"),
+    ],
+)
+def test_the_finding_gives_the_figures_or_why_there_are_none(points, study, words):
+    _, (finding,) = conclude(mark_fronts(points, study), study, lambda _: "serve")
+    assert words in finding.message
+
+
 def test_a_setting_that_crashed_later_is_on_no_front():
     points = [point(10, 100, config={"n": 1}), point(5, 200, config={"n": 2})]
     for cause, marks in {"out_of_memory": [True, False], "all_failed": [False, True]}.items():
@@ -118,7 +138,7 @@ def test_a_quarter_of_the_trials_finds_the_grids_hypervolume(tmp_path, seed):
 
 def test_a_search_takes_the_same_course_again_past_failures_and_engines(tmp_path):
     (tmp_path / "study.yaml").write_text(
-        "model: m\nengines: [vllm, sglang]\nspace: {serving_capacity: '1:8', --q: [a, b]}"
+        "model: m\nengines: [vllm, sglang]\nspace: {serving_capacity: '1:4', --q: [a, b]}"
     )
     candidates, courses = read_study(tmp_path / "study.yaml").candidates, ([], [])
     for course in courses:
@@ -126,7 +146,7 @@ def test_a_search_takes_the_same_course_again_past_failures_and_engines(tmp_path
         def evaluate(candidate, course=course):
             course.append(candidate)
             size = candidate.setting["serving_capacity"]
-            return [(size, size) if size < 6 else None] * 2
+            return [(size, size) if size < 4 else None] * 2
 
-        search(candidates, 2, 30, 1, evaluate)
-    assert courses[0] == courses[1] and len({repr(candidate) for candidate in courses[0]}) == 30
+        search(candidates, 2, 15, 1, evaluate)
+    assert courses[0] == courses[1] and len({repr(candidate) for candidate in courses[0]}) == 15

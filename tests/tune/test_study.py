@@ -33,17 +33,23 @@ def survivors(folder):
 
 
 def test_failed_trials_keep_their_cause_and_log_and_the_study_goes_on(cli):
-    write_study(cli.folder, ["typo", "oom", "stalls", "dies", "fine"], idle="1s")
+    write_study(cli.folder, ["typo", "oom", "dies", "sickens", "fine"])
     ran = cli("tune", "study.yaml", "--out", "r", "--json")
     failed = {trial["config"]["fate"]: trial for trial in ran.result["study"]["failed"]}
-    causes = {"typo": "did_not_start", "oom": "out_of_memory", "stalls": "hung", "dies": "died"}
+    causes = {"typo": "did_not_start", "oom": "out_of_memory", "dies": "died", "sickens": "died"}
     assert {fate: trial["cause"] for fate, trial in failed.items()} == causes
     assert "unrecognized arguments" in (cli.folder / "r" / failed["typo"]["log"]).read_text()
-    assert [point["config"]["fate"] for point in ran.result["points"] if point["complete"] and not point["errors"]] == [
-        "fine"
-    ]
+    sound = [point for point in ran.result["points"] if point["complete"] and not point["errors"]]
+    assert [point["config"]["fate"] for point in sound] == ["fine"]
     assert (ran.status, survivors(cli.folder)) == (0, [])
-    assert KEY not in ran.stdout + ran.stderr + "".join(path.read_text() for path in (cli.folder / "r").rglob("*.*"))
+    saved = "".join(path.read_text() for path in (cli.folder / "r").rglob("*.*"))
+    assert KEY[:12] not in ran.stdout + ran.stderr + saved
+
+
+def test_the_study_goes_on_after_a_request_hangs(tmp_path):
+    write_study(tmp_path, ["stalls", "typo"], idle="0.2s")
+    result = tune(tmp_path / "study.yaml", {"out": tmp_path / "r"}, Listener()).result
+    assert ([trial.cause for trial in result.study.failed], survivors(tmp_path)) == (["hung", "did_not_start"], [])
 
 
 def test_a_study_whose_server_never_gets_healthy_could_not_measure(cli):

@@ -56,7 +56,7 @@ PRESETS = {
 }
 
 
-class Engine(Struct, kw_only=True, forbid_unknown_fields=True):
+class Engine(Struct, kw_only=True):
     """One entry of a study's `engines`."""
 
     name: str = ""
@@ -139,4 +139,6 @@ def _as_flag(engine: Engine, preset: Preset | None, name: str, value: Value) -> 
         return ["--split-mode", "none"] if value == 1 else ["--split-mode", "row", flag, ",".join("1" * int(value))]
     if value is False and engine.preset == "vllm" and flag.startswith("--enable-"):
         return [f"--no-{flag[2:]}"]  # left out, it would be vLLM's default, which is often on
-    return [flag] * value if isinstance(value, bool) else [flag, str(value)]
+    if isinstance(value, bool):
+        return [flag] if value else []
+    return [flag, str(value)]

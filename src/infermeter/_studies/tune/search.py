@@ -12,7 +12,7 @@ from infermeter._studies.tune.study_file import Candidate
 
 # Per cohort, the latency and the throughput; None where the setting failed.
 Scores = Sequence[tuple[float, float] | None]
-_REPEATS_BEFORE_RANDOM = 8
+_ASKS_PER_TRIAL = 8
 
 
 def load_optuna() -> Any:
@@ -31,8 +31,8 @@ def search(
     axes = _axes(candidates)
     by_place = {_place(candidate, axes): candidate for candidate in candidates}
     untried, chance = dict.fromkeys(by_place), random.Random(seed)
-    for _ in range(min(trials, len(candidates))):
-        for _ in range(_REPEATS_BEFORE_RANDOM):
+    for _ in range(trials):
+        for _ in range(_ASKS_PER_TRIAL):
             trial = study.ask()
             if (place := _suggest(trial, axes)) in untried:
                 break

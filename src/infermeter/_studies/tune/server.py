@@ -8,7 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -24,6 +25,7 @@ _OUT_OF_MEMORY = re.compile(
     r"(?i)out ?of ?memory|\bOOM\b|no available memory|not enough memory|(failed|unable) to allocate|bad_alloc"
     r"|larger than the (available KV|maximum number of tokens that can be stored)|less than desired GPU memory"
 )
+_ERROR = re.compile("(?i)error|fail|invalid|unknown|unrecognized")
 _TAIL_BYTES = 1 << 16
 
 
@@ -34,7 +36,8 @@ class TrialError(Exception):
 
 
 class Server:
-    def __init__(self, process: "subprocess.Popen[str]", log: Path) -> None:
+    def __init__(self, process: "subprocess.Popen[str]", log: Path, is_healthy: Callable[[], bool]) -> None:
+        self.is_healthy = is_healthy
         self.fate = ""  # how it ended, once it has
         self._process, self._log = process, log
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -47,11 +50,12 @@ class Server:
             file.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))
             lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
         memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
+        telling = memory or [line for line in lines if _ERROR.search(line)]
         if self.fate:
-            cause, message = cause if cause == "did_not_start" else "died", f"The server {self.fate}."
-        errors = [line for line in lines if re.search(r"(?i)error|fail|invalid|unknown|unrecognized", line)]
-        said = (memory or errors or lines * bool(self.fate))[-1:]
-        message += "".join(f" Its log says: {line[:300]}" for line in said)
+            message, telling = f"The server {self.fate}.", telling or lines
+            cause = "did_not_start" if cause == "did_not_start" else "died"
+        if telling:
+            message += f" Its log says: {scrub(telling[-1])[:300]}"
         return TrialError("out_of_memory" if memory else cause, scrub(message))
 
     def _listen(self) -> None:
@@ -72,11 +76,12 @@ def launched(launch: Launch, target: Target, health: str, log: Path, timeout_s: 
     with http_client(
         timeout_s=5, headers=target.headers, proxy=endpoint.proxy, ca_pem=target.ca_pem, insecure=target.insecure
     ) as client:
-        if _is_healthy(client, url):
+        is_healthy = partial(_is_healthy, client, url)
+        if is_healthy():
             raise MeasurementError(f"A server already answers at {endpoint.authority}. Stop it, or use another port.")
-        with _guarded(launch, log) as server:
-            deadline = time.monotonic() + timeout_s
-            while not _is_healthy(client, url):
+        with _guarded(launch, log) as process:
+            server, deadline = Server(process, log, is_healthy), time.monotonic() + timeout_s
+            while not is_healthy():
                 if server.fate:
                     raise server.error("did_not_start", "")
                 if time.monotonic() > deadline:
@@ -86,7 +91,7 @@ def launched(launch: Launch, target: Target, health: str, log: Path, timeout_s: 
 
 
 @contextlib.contextmanager
-def _guarded(launch: Launch, log: Path) -> Iterator[Server]:
+def _guarded(launch: Launch, log: Path) -> Iterator["subprocess.Popen[str]"]:
     log.parent.mkdir(exist_ok=True)
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -100,7 +105,7 @@ def _guarded(launch: Launch, log: Path) -> Iterator[Server]:
     assert process.stdin
     try:
         print(json.dumps(launch._asdict()), file=process.stdin, flush=True)
-        yield Server(process, log)
+        yield process
     finally:
         process.stdin.close()
         process.wait()

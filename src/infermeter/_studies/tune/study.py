@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import structs
 
 from infermeter._metrics.pareto import mark_fronts, objectives
@@ -51,7 +50,8 @@ def commands(path: Path) -> list[str]:
 def tune(path: Path, flags: Mapping[str, Any], listener: Listener) -> Saved:
     plan = read_study(path)
     trials = parse_count(flags["trials"], "--trials") if "trials" in flags else plan.trials
-    searching = trials is not None and trials < len(plan.candidates)
+    trials = min(trials or len(plan.candidates), len(plan.candidates))
+    searching = trials < len(plan.candidates)
     if searching:
         load_optuna()
     for candidate in {candidate.engine.name: candidate for candidate in plan.candidates}.values():
@@ -66,9 +66,9 @@ def tune(path: Path, flags: Mapping[str, Any], listener: Listener) -> Saved:
         study = structs.replace(plan.study, search="optuna" if searching else "grid")
         failed = earlier.study.failed if earlier and earlier.study else []
         session.note(provenance=[source], study=structs.replace(study, failed=failed))
-        runner = _Runner(plan, session, min(trials or len(plan.candidates), len(plan.candidates)))
+        runner = _Runner(plan, session, trials)
         with session.salvaging():
-            if searching and trials:
+            if searching:
                 search(plan.candidates, len(plan.cohorts), trials, session.seed, runner.evaluate)
             else:
                 for candidate in plan.candidates:
@@ -108,16 +108,16 @@ class _Runner:
     def finish(self) -> Saved:
         session = self._session
         points = mark_fronts(gather([point for _, point in session.measured]), self._study)
-        by_config = {msgspec.json.encode(self._plan.config(tried), order="sorted"): tried for tried in self._tried}
-        study, findings = conclude(
-            points, self._study, lambda point: _shown(by_config[msgspec.json.encode(point.config, order="sorted")])
-        )
+        study, findings = conclude(points, self._study, self._command)
         if study.failed:
             message = f"{len(study.failed)} of {len(self._tried)} settings failed; their logs are in logs/."
             session.warn(Note("failed_trials" if len(study.failed) < len(self._tried) else "aborted", message))
         if not session.complete:
             session.warn(Note("resume", f"To go on, add: --resume --out {shlex.quote(str(session.folder.path))}"))
         return session.finish(points=points, study=study, findings=findings)
+
+    def _command(self, point: Point) -> str:
+        return next(_shown(tried) for tried in self._tried if self._plan.config(tried) == point.config)
 
     def _measure(self, candidate: Candidate, specs: dict[str, list[Spec]], log: Path) -> None:
         plan, started = self._plan, launch(*candidate, candidate.engine.port or free_port())
@@ -129,10 +129,9 @@ class _Runner:
             refusals = []
             for name, own in specs.items():
                 telemetry, workloads = parse_telemetry(plan.cohorts[name]), [spec.workload for spec in own]
+                bench = Bench(self._session, targets[name], telemetry, workloads)
                 try:
-                    self._measure_cohort(
-                        Bench(self._session, targets[name], telemetry, workloads), own, server, deadline
-                    )
+                    self._measure_cohort(bench, own, server, deadline)
                 except TrialError as error:
                     if error.cause != "all_failed":
                         raise
@@ -161,6 +160,9 @@ class _Runner:
             raise server.error("hung", f"It was not through within trial_timeout, {self._plan.trial_timeout_s:g} s.")
         if "connect" in point.errors:
             raise server.error("died", f"The server stopped answering: {point.error_messages['connect']}.")
+        # The word of its end may still be on its way, and a server can outlive its engine.
+        if point.errors and not server.is_healthy():
+            raise server.error("died", "Requests failed, and the server is no longer healthy.")
         if not point.requests.ok:
             kind, message = next(iter(point.error_messages.items()), ("none sent", ""))
             raise server.error("all_failed", f"Every request of the cohort {spec.cohort} failed ({kind}: {message}).")

@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
@@ -25,6 +25,7 @@ MAX_SETTINGS = 100_000
 _COUNTS = ("serving_capacity", "batched_tokens", "gpus")
 _TENSOR_PARALLEL = re.compile(r"-*(tensor[-_]parallel|tp)([-_]size)?")  # our name, or an engine's own flag
 _NOT_PER_COHORT = ("out", "resume", "seed", "workers", "ray", "also_url", "wait_ready", "stop_if", "cohort")
+_Shape = TypeVar("_Shape", bound=Struct)
 
 
 class _File(Struct, kw_only=True):
@@ -83,7 +84,7 @@ def _plan(file: _File) -> StudyPlan:
         for values in itertools.product(*space.values())
     ]
     for engine, space in zip(engines, spaces, strict=True):
-        launch(engine, {name: values[0] for name, values in space.items()}, 0)
+        launch(engine, {name: values[0] for name, values in space.items()}, 0)  # refuses a setting without a flag
     for name in file.objectives.keys() - {"latency", "throughput"}:
         raise unknown("objective", name, ["latency", "throughput"])
     study = Study(
@@ -102,7 +103,7 @@ def _plan(file: _File) -> StudyPlan:
     )
 
 
-def _convert(document: object, shape: Any, place: str) -> Any:
+def _convert(document: object, shape: type[_Shape], place: str) -> _Shape:
     if not isinstance(document, dict):
         raise InputError(f"{place} must hold `name: value` lines, among them `engines`.")
     fields = {str(key).lower().replace("-", "_"): value for key, value in document.items() if value is not None}
@@ -122,14 +123,19 @@ def _convert(document: object, shape: Any, place: str) -> Any:
 
 
 def _engine(entry: str | dict[str, Any], model: str | None) -> Engine:
-    engine: Engine = _convert({"preset": entry} if isinstance(entry, str) else entry, Engine, "an engine")
+    engine = _convert({"preset": entry} if isinstance(entry, str) else entry, Engine, "an engine")
     preset = engine.preset and preset_name(engine.preset)
+    _remember_secrets(engine)
+    return structs.replace(engine, preset=preset, name=engine.name or preset or "custom", model=engine.model or model)
+
+
+def _remember_secrets(engine: Engine) -> None:
+    """So that they are hidden wherever its command or its log is shown."""
     secrets.public_json({name: str(value) for name, value in engine.env.items()})
     words = [part for word in (*engine.program, *engine.command, *engine.args) for part in str(word).split("=")]
     for name, value in itertools.pairwise(words):
         if re.search(r"(?i)(key|[-_]token|password|secret)$", name):
             secrets.remember(value)
-    return structs.replace(engine, preset=preset, name=engine.name or preset or "custom", model=engine.model or model)
 
 
 def _values(name: str, given: object) -> list[Value]:

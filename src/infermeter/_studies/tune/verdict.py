@@ -5,11 +5,15 @@ from typing import Any
 
 from msgspec import structs
 
+from infermeter._metrics.diagnosis.words import label
 from infermeter._metrics.pareto import objectives, within_noise
 from infermeter._model.figures import FIGURES
 from infermeter._model.note import Note
+from infermeter._model.phrases import brief, brief_time
 from infermeter._model.result import Point
 from infermeter._model.study import Recommendation, Study
+
+_MEASURE_AGAIN = "Measure again with more --workers or on a quieter machine."
 
 
 def conclude(points: list[Point], study: Study, command: Callable[[Point], str]) -> tuple[Study, list[Note]]:
@@ -23,10 +27,11 @@ def conclude(points: list[Point], study: Study, command: Callable[[Point], str])
     recommended, findings = [], []
     for cohort in dict.fromkeys(point.cohort for point in points):
         pairs = {place: objectives(point, study) for place, point in enumerate(points) if point.cohort == cohort}
-        fit = {place: pair for place, pair in pairs.items() if pair and ((slo := points[place].slo) is None or slo.met)}
+        fit = {place: pair for place, pair in pairs.items() if pair and _meets_slo(points[place])}
         if not fit:
-            why = "meets the SLO. Widen the space or lower the load" if any(pairs.values()) else "gave a valid point"
-            findings.append(Note("no_setting", f"Cohort {cohort}: no setting {why}."))
+            findings.append(
+                Note("no_setting", f"Cohort {cohort}: {_why_none([points[place] for place in pairs], study)}")
+            )
             continue
         best = max(fit, key=lambda place: (fit[place][1], -fit[place][0]))
         equals = [place for place in fit if place != best and within_noise(points[place], points[best], study)]
@@ -34,6 +39,23 @@ def conclude(points: list[Point], study: Study, command: Callable[[Point], str])
         findings.append(Note("recommended", _in_words(points[best], fit[best], len(equals), study)))
         findings += _unranked([points[place] for place in pairs], fit[best][1], study)
     return structs.replace(study, ties=ties, recommended=recommended), findings
+
+
+def _meets_slo(point: Point) -> bool:
+    return point.slo is None or bool(point.slo.met)
+
+
+def _why_none(points: list[Point], study: Study) -> str:
+    late = sum(point.valid is False for point in points)
+    if any(objectives(point, study) for point in points):
+        unjudged = f" The client did not keep up at {late} of {len(points)} points, so those were not judged."
+        return f"no setting meets the SLO. Widen the space or lower the load.{unjudged if late else ''}"
+    if late:
+        return f"no setting is ranked, because the client did not keep up. {_MEASURE_AGAIN}"
+    for key in study.latency, study.throughput:
+        if any(point.requests.ok for point in points) and all(point.figure(key) is None for point in points):
+            return f"no setting is ranked, because none has the figure {key}. Choose other `objectives`."
+    return "no setting is ranked, because each one failed, was cut short or lost over 1% of its requests."
 
 
 def _unranked(points: list[Point], best_throughput: float, study: Study) -> Iterator[Note]:
@@ -50,9 +72,9 @@ def _unranked(points: list[Point], best_throughput: float, study: Study) -> Iter
         throughput, point = max(rivals, key=lambda rival: rival[0])
         yield Note(
             "unranked",
-            f"Cohort {point.cohort}: {describe(point.config)} may be better. It gave {throughput:,.1f} against "
-            f"{best_throughput:,.1f}, but is not ranked, because the client did not keep up. Measure again with "
-            "more --workers or on a quieter machine.",
+            f"Cohort {point.cohort}: {describe(point.config)} may be better. It gave {_throughput(throughput, study)} "
+            f"against {brief(best_throughput)}, but is not ranked, because the client did not keep up. "
+            + _MEASURE_AGAIN,
         )
 
 
@@ -61,12 +83,21 @@ def describe(config: dict[str, Any]) -> str:
 
 
 def _in_words(point: Point, pair: tuple[float, float], ties: int, study: Study) -> str:
-    metric, _, statistic = study.latency.partition(".")
-    latency, rate = FIGURES[metric], FIGURES[study.throughput.partition(".")[0]]
-    unit = f"{rate.label.lower()}/s" if rate.unit == "/s" else rate.unit
-    return (
-        f"Cohort {point.cohort}: {describe(point.config)} gives the most throughput"
-        f"{' within the SLO' if point.slo else ''}, {pair[1]:,.1f} {unit}{' per GPU' if study.per_gpu else ''} at "
-        f"{point.load}, with {latency.label} {statistic} of {pair[0]:,.1f} {latency.unit}".rstrip()
-        + (f". Within noise of it: {ties} more." if ties else ".")
+    within = " within the SLO" if point.slo else ""
+    message = (
+        f"Cohort {point.cohort}: {describe(point.config)} gives the most throughput{within}: "
+        f"{_throughput(pair[1], study)} at {point.load}, with {_latency(pair[0], study)}."
     )
+    return f"{message} Within noise of it: {ties} more." if ties else message
+
+
+def _throughput(value: float, study: Study) -> str:
+    figure = FIGURES[study.throughput.partition(".")[0]]
+    unit = f"{figure.label.lower()}/s" if figure.unit == "/s" else figure.unit
+    return f"{brief(value)} {unit}{' per GPU' if study.per_gpu else ''}"
+
+
+def _latency(value: float, study: Study) -> str:
+    figure = FIGURES[study.latency.partition(".")[0]]
+    amount = brief_time(value) if figure.unit == "ms" else f"{brief(value)} {figure.unit}".rstrip()
+    return f"{label(study.latency)} of {amount}"
