@@ -13,6 +13,7 @@ from infermeter._model.errors import InputError, MeasurementError
 from infermeter._model.progress import Listener
 from infermeter._store import production_hour
 from infermeter._studies.observe import observe
+from infermeter._telemetry.scraping.scraper import Scraper
 from tests.mock import Mock, wait_until, whole
 
 METRICS = ("generation_tokens_total", "prompt_tokens_total", "num_preemptions_total", "num_requests_running")
@@ -166,9 +167,8 @@ def page(ttft_s):
 
 def test_scraping_until_interrupted(cli):
     with Mock(pages={"/metrics": page(0.05)}) as quick, Mock(pages={"/metrics": page(5)}) as slow, Mock() as bare:
-        process = cli.start(
-            "observe", "--scrape", f"a={quick.url}", f"a={slow.url}", bare.url, "--duration=4m", "--json"
-        )
+        pages = f"a={quick.url}", f"a={slow.url}", bare.url
+        process = cli.start("observe", "--scrape", *pages, "--duration=4m", "--timeout=1m", "--json")
         wait_until(lambda: min(len(quick.gets), len(slow.gets)) >= 2)
         process.send_signal(signal.SIGINT)
         ran = cli.wait(process)
@@ -178,6 +178,17 @@ def test_scraping_until_interrupted(cli):
     (pool,) = ran.result["pools"]
     assert (pool["name"], pool["metrics"]["ttft_ms"]["p95_bucket"]) == ("a", [1000, 10000])
     assert pool["metrics"]["running"] == pytest.approx({"mean": 3, "max": 3})
+
+
+def test_an_interruption_while_waiting_for_the_first_scrapes_keeps_what_was_read(look, monkeypatch):
+    def interrupted(_):
+        wait_until(lambda: len(mock.gets) >= 2)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scraper, "await_baseline", interrupted)
+    with Mock(pages={"/metrics": page(0.05)}) as mock:
+        result = look(scrape=[mock.url], duration=1, timeout=60)
+    assert (result.complete, result.replicas[0].metrics["requests"]) == (False, 10 * (len(mock.gets) - 1))
 
 
 def test_scraping_nothing_fails_at_once(look):
@@ -214,6 +225,13 @@ def study():
 def test_pools_keep_their_hardwares_name_unless_the_replicas_names_agree_with_it(old, new):
     pools = production_hour.read(json.loads(json.dumps(study()).replace(old, new))).pools
     assert [(pool.name, pool.metrics["ttft_ms"]["p95"]) for pool in pools] == [("GPU A", 2750), ("GPU B", 7000)]
+
+
+def test_an_idle_replica_does_not_blank_its_pools_imported_mean():
+    document = study()
+    document["aggregates"]["success"]["series"][0]["value"] = 0
+    document["aggregates"]["prefill_mean"]["series"][0]["value"] = "NaN"
+    assert production_hour.read(document).pools[0].figure("prefill_ms.mean") == pytest.approx(340)
 
 
 def test_an_imported_study(cli, tmp_path):

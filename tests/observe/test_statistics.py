@@ -13,6 +13,7 @@ from infermeter._telemetry.production.buckets import merge, quantile
 from infermeter._telemetry.production.fleet import Fleet
 from infermeter._telemetry.production.gaps import find_gaps, scrape_interval
 from infermeter._telemetry.production.prometheus.promql import any_of, parse_matchers, selector
+from infermeter._telemetry.production.result import groups_of, sections_of
 from infermeter._telemetry.readings import Readings
 
 NOW = datetime(2026, 11, 1, tzinfo=UTC).timestamp()
@@ -112,8 +113,8 @@ def replica(name, pool="a", requests=1000, ttft_ms=200, output=300, **more):
 
 
 def notes(*replicas):
-    survey = Fleet("prometheus", HOUR, list(replicas))
-    sections = survey.sections(*survey.groups())
+    fleet = Fleet("prometheus", HOUR, list(replicas))
+    sections = sections_of(fleet, *groups_of(fleet))
     return {note.code: note.message for note in sections["findings"] + sections["warnings"]}
 
 
@@ -143,10 +144,10 @@ def test_what_stands_out(odd, code, words):
 
 
 def test_aliases_can_be_pinned_and_facts_lose_their_addresses():
-    survey = Fleet("prometheus", HOUR, [replica("node-a:8000", "h20"), replica("node-b:8000", "h20")])
+    fleet = Fleet("prometheus", HOUR, [replica("node-a:8000", "h20"), replica("node-b:8000", "h20")])
     kept = {"image": "v0.31.0", "dtype": "fp8 (explicit)", "built": "2026-10-14T10:30:00", "model": "Llama-3.1-8B"}
     addresses = ["10.0.0.7", "fd00::7", "db.corp.example:5432", "me@corp.example", "cache:6379", "node-a", "team-x"]
-    survey.declared = {"h20": kept, "near": addresses}
-    anonymize(survey, ["team-x"], {"h20": "H20", "node-b:8000": "canary"})
-    assert [each.name for each in survey.replicas] == ["H20-01", "canary"]
-    assert survey.declared == {"H20": kept, "near": ["(hidden)"] * len(addresses)}
+    fleet.declared = {"h20": kept, "near": addresses}
+    anonymize(fleet, ["team-x"], {"h20": "H20", "node-b:8000": "canary"})
+    assert [each.name for each in fleet.replicas] == ["H20-01", "canary"]
+    assert fleet.declared == {"H20": kept, "near": ["(hidden)"] * len(addresses)}

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from urllib.parse import urlencode
 
 import numpy as np
@@ -94,6 +93,13 @@ def test_levels_and_gpus_are_those_of_the_replica_alone(observed):
     assert [at for at, _ in series_of_pool["ttft_p95_ms"]] == list(range(60, 3601, 60))
 
 
+def test_a_replicas_p95_over_time_is_that_of_its_requests(observed):
+    for replica, group in zip(FLEET, observed.result["replicas"], strict=True):
+        typical = np.median([p95 for _, p95 in group["series"]["ttft_p95_ms"]])
+        low, high = group["metrics"]["ttft_ms"]["p95_bucket"]
+        assert low <= typical <= high, replica.name
+
+
 def test_the_restart_the_gap_and_the_missing_metric_are_told(observed):
     metrics = [replica["metrics"] for replica in observed.result["replicas"]]
     assert [each["counter_resets"] for each in metrics] == [1, 0, 0, 0, 0]
@@ -143,6 +149,7 @@ def test_ranks_count_once_and_parallel_engines_add_up(prometheus, cli):
     assert sglang["metrics"]["preemptions"] == pytest.approx(120)
     assert parallel["metrics"]["running"] == {"mean": 10, "max": 10}  # their peaks never coincide
     assert parallel["metrics"]["kv_usage"]["mean"] == pytest.approx(0.4)
+    assert {p95 for _, p95 in parallel["series"]["ttft_p95_ms"]} == {1000}
     assert parallel["buckets"]["ttft_ms"] == {"bounds": [100, 1000], "counts": [0, 3600, 3600]}
     assert {"bucket_layouts", "gpus_not_joined"} <= set(ran.warnings)
 
@@ -184,19 +191,20 @@ def test_llama_is_observed_as_it_was_measured(start_llama, start_prometheus, cli
     job = {"job_name": "llama", "scrape_interval": "1s", "static_configs": [{"targets": [llama.address]}]}
     prometheus = start_prometheus(config={"scrape_configs": [job]})
 
-    def latest(query):
-        rows = json.loads(prometheus.get(f"/api/v1/query?{urlencode({'query': query})}"))["data"]["result"]
-        return float(rows[0]["value"][1]) if rows else None
+    def last_scrape():
+        """Its time and its count of tokens. A range shows it even if a later scrape failed."""
+        asked = urlencode({"query": "llamacpp:tokens_predicted_total[10m]"})
+        rows = json.loads(prometheus.get(f"/api/v1/query?{asked}"))["data"]["result"]
+        return tuple(map(float, rows[0]["values"][-1])) if rows else (None, None)
 
-    wait_until(lambda: latest("llamacpp:tokens_predicted_total") == 0)
+    wait_until(lambda: last_scrape()[1] == 0)
     load = ("--burst", 6, "--input-tokens", 16, "--output-tokens", 16, "--warmup", 0, "--no-probe")
     point = cli("run", llama.url, *load, "--model", servers.LLAMA_MODEL, "--json").point
     measured = point["metrics"]["total_output_tokens"]
     assert (point["server"]["engine"], point["server"]["output_tokens"]) == ("llama.cpp", measured)
-    wait_until(lambda: latest("llamacpp:tokens_predicted_total") == measured)
+    wait_until(lambda: last_scrape()[1] == measured)
     # Ending on a scrape leaves Prometheus nothing to extrapolate.
-    end = latest("timestamp(llamacpp:tokens_predicted_total)")
-    assert end <= time.time()
+    end = last_scrape()[0]
     (replica,) = cli("observe", prometheus.url, "--end", end, "--last", "10m", "--json").result["replicas"]
     assert replica["metrics"]["total_output_tokens"] == pytest.approx(measured, rel=0.02)
     assert replica["metrics"]["ttft_ms"] is None

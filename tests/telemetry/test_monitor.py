@@ -17,6 +17,11 @@ from tests.mock import CLOSE, Mock, wait_until, whole
 from tests.telemetry.test_page import log_of
 
 
+@pytest.fixture(autouse=True)
+def patient_scrapes(monkeypatch):
+    monkeypatch.setattr(monitor_module, "SCRAPE_TIMEOUT_S", 60)
+
+
 def text(page):
     return whole(page.encode(), kind="text/plain")
 
@@ -88,14 +93,24 @@ def test_a_target_without_a_page_is_asked_once(answer):
         (whole({}, 500), "scrape_failed"),
         ([CLOSE], "scrape_failed"),
         (whole(bytes(17 << 20), kind="text/plain"), "scrape_failed"),
-        ([b"HTTP/1.1 200 OK\r\n", *[0.1, b"Slow: yes\r\n"] * 600], "scrape_failed"),
     ],
 )
-def test_a_failing_page_only_warns(answer, code, monkeypatch):
-    monkeypatch.setattr(monitor_module, "SCRAPE_TIMEOUT_S", 0.3 if len(answer) > 2 else 30)
+def test_a_failing_page_only_warns(answer, code):
     with Mock(pages={"/metrics": answer}) as mock:
         facts = watch(mock, {"metrics_url": [mock.url]})
     assert (facts.figures, codes(facts)) == ({}, [code])
+
+
+def test_a_page_that_trickles_is_given_up(monkeypatch):
+    monkeypatch.setattr(monitor_module, "SCRAPE_TIMEOUT_S", 0.05)
+    with Mock(pages={"/metrics": [b"HTTP/1.1 200 OK\r\n", *[0.02, b"Slow: yes\r\n"] * 3000]}) as mock:
+        facts = watch(mock, {"metrics_url": [mock.url]})
+    assert (facts.figures, codes(facts)) == ({}, ["scrape_failed"])
+
+
+def test_requests_are_counted_by_their_histogram_where_no_counter_has_them():
+    figures, _ = engine_figures([log_of(*(f"tgi_request_duration_count {count}" for count in (1, 5)))])
+    assert figures["requests"] == 4
 
 
 def test_counts_are_unknown_without_the_last_scrape():

@@ -97,6 +97,14 @@ class Group(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # A pool's series is the sum of its replicas'; shares and memory are their mean, quantiles come from merged buckets.
     series: dict[str, list[tuple[float, float]]] = {}
 
+    def figure(self, key: str) -> float | None:
+        """By its dotted key, such as `ttft_ms.p95`."""
+        name, _, statistic = key.partition(".")
+        value = self.metrics.get(name)
+        if statistic and value:
+            value = value.get(statistic)
+        return value if isinstance(value, int | float) else None
+
 
 class Query(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One question put to Prometheus: at the window's end or, with a step, across the window."""

@@ -4,9 +4,10 @@ It holds means and p95s without the histograms behind them, so its quantiles hav
 """
 
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 from msgspec import Struct
@@ -18,10 +19,11 @@ from infermeter._model.observe import Window, parse_zone
 from infermeter._model.result import Result
 from infermeter._model.secrets import public_json
 from infermeter._telemetry.catalogue import MIB_IN_GIB, Source
-from infermeter._telemetry.production.figures import QUANTILES, by_pool
-from infermeter._telemetry.production.fleet import ONLY_POOL, Fleet
+from infermeter._telemetry.production.figures import QUANTILES
+from infermeter._telemetry.production.fleet import ONLY_POOL, Fleet, by_pool
 from infermeter._telemetry.production.gaps import FEWEST_MISSED
-from infermeter._telemetry.readings import Level, Readings, in_natural_order
+from infermeter._telemetry.production.result import groups_of, sections_of
+from infermeter._telemetry.readings import Readings
 
 # The file's key -> our signal, and the scale or the label that it is read with.
 _COUNTS = {
@@ -119,7 +121,7 @@ class _Study(Struct):
         aggregate = self.aggregates.get(key, _Aggregate())
         for series in aggregate.series if aggregate.status == "success" else []:
             if _usable(series.value):
-                yield series.labels, series.value or 0.0
+                yield series.labels, series.value
 
 
 def looks_like(document: object) -> bool:
@@ -131,16 +133,16 @@ def read(document: object) -> Result:
         study = msgspec.convert(document, _Study, strict=False)
         if study.schema_version != 1:
             raise ValueError(f"schema_version is {study.schema_version}, and only 1 is known")
-        survey = _survey(study)
-        pool_names = _name_pools(survey.replicas)
+        fleet = _fleet(study)
+        pool_names = _name_pools(fleet.replicas)
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"This production study cannot be read: {error}.") from None
-    replicas, pools = survey.groups()
+    replicas, pools = groups_of(fleet)
     _add_distributions(study, replicas, pools, pool_names)
-    return Result(kind="observed", job="import", **survey.sections(replicas, pools))
+    return Result(kind="observed", job="import", **sections_of(fleet, replicas, pools))
 
 
-def _survey(study: _Study) -> Fleet:
+def _fleet(study: _Study) -> Fleet:
     span = study.window
     start, end = (moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in (span.start_utc, span.end_utc))
     if end <= start:
@@ -155,28 +157,27 @@ def _survey(study: _Study) -> Fleet:
     if not replicas:
         raise ValueError("no series under 'aggregates' has a value and a 'replica' label")
     for key, (name, scale) in _RANGES.items():
-        for course in study.ranges.get(key, []):
-            if course.replica in replicas:
-                points = {
-                    at - start: (value or 0) * scale for at, value in course.values if _usable(at) and _usable(value)
+        for series in study.ranges.get(key, []):
+            if series.replica in replicas:
+                replicas[series.replica].series[name] = {
+                    at - start: value * scale for at, value in series.values if _usable(at) and _usable(value)
                 }
-                replicas[course.replica].series[name] = points
     most = max(readings.samples or 0 for readings in replicas.values())
     for readings in replicas.values():
         if readings.samples is not None and most:
             missed = most - readings.samples
             readings.missing_s = missed / most * (end - start) if missed >= FEWEST_MISSED else 0.0
-    survey = Fleet(
+    fleet = Fleet(
         "import",
         Window(start, end, study.sample_scope.range_step_s, parse_zone(span.timezone)),
-        sorted(replicas.values(), key=in_natural_order),
+        list(replicas.values()),
         study.sample_scope.rate_window_s,
         declared=public_json(study.deployment),
     )
     if failed := [key for key, aggregate in study.aggregates.items() if aggregate.status != "success"]:
         message = f"The file says that these queries failed, so their figures are blank: {', '.join(failed[:20])}."
-        survey.warnings.append(Note("query_failed", message))
-    return survey
+        fleet.warnings.append(Note("query_failed", message))
+    return fleet
 
 
 def _name_pools(replicas: Iterable[Readings]) -> dict[str, str]:
@@ -201,21 +202,18 @@ def _name_pools(replicas: Iterable[Readings]) -> dict[str, str]:
 def _add_value(readings: Readings, key: str, labels: dict[str, str], value: float) -> None:
     if key in _COUNTS:
         signal, source = _COUNTS[key]
-        part, count = source.read(labels, value)
-        counts = readings.counts.setdefault(signal, {})
-        counts[part] = counts.get(part, 0) + count
+        readings.add_count(signal, *source.read(labels, value))
     for suffix, statistic in _STATISTICS.items():
         if key.endswith(suffix) and key.removesuffix(suffix) in _LEVELS:
             signal, source = _LEVELS[key.removesuffix(suffix)]
             part, level = source.read(labels, value)
-            levels = readings.levels.setdefault(signal, {})
-            levels[part] = levels.get(part, Level())._replace(**{statistic: level})
+            readings.add_level(signal, part, statistic, level)
     if key in ("samples", "gpu_samples", "resets"):
         setattr(readings, key, value)
     elif key == "gpu_cards":
         readings.gpus = (readings.gpus or 0) + int(value)
     elif key == "gpu_xid":
-        readings.xid_codes = [*(readings.xid_codes or []), *filter(None, [int(value)])]
+        readings.add_xid(value)
 
 
 def _add_distributions(study: _Study, replicas: list[Group], pools: list[Group], pool_names: dict[str, str]) -> None:
@@ -235,14 +233,19 @@ def _add_distributions(study: _Study, replicas: list[Group], pools: list[Group],
                     if group := named[label].get(labels.get(label, ONLY_POOL)):
                         _state(group, key, statistic, value * scale)
         for pool in pools:
-            own = [(each.metrics[key] or {}, each.metrics["requests"]) for each in members[pool.name]]
-            if len(own) == 1:
-                _state(pool, key, "p95", own[0][0].get("p95"))
-                _state(pool, key, "mean", own[0][0].get("mean"))
-            # ITL is a mean over gaps, whose number the file lacks; the others are means over requests.
-            elif key != "itl_ms" and all(figures.get("mean") is not None and requests for figures, requests in own):
-                weighted = sum(figures["mean"] * requests for figures, requests in own)
-                _state(pool, key, "mean", weighted / sum(requests for _, requests in own))
+            _derive(pool, members[pool.name], key)
+
+
+def _derive(pool: Group, members: list[Group], key: str) -> None:
+    """What follows from the replicas' figures: a mean weighted by requests, and the p95 of a lone replica."""
+    if len(members) == 1:
+        for statistic in "mean", "p95":
+            _state(pool, key, statistic, members[0].figure(f"{key}.{statistic}"))
+    elif key != "itl_ms":  # a mean over gaps, whose number the file lacks
+        pairs = [(each.figure(f"{key}.mean"), each.figure("requests")) for each in members]
+        known = [(mean, requests) for mean, requests in pairs if mean is not None and requests]
+        if len(known) == sum(requests != 0 for _, requests in pairs) > 0:  # an idle replica has no mean to add
+            _state(pool, key, "mean", statistics.fmean(*zip(*known, strict=True)))
 
 
 def _state(group: Group, key: str, statistic: str, value: float | None) -> None:
@@ -253,5 +256,5 @@ def _state(group: Group, key: str, statistic: str, value: float | None) -> None:
         figures[statistic] = value if figures[statistic] is None else figures[statistic]
 
 
-def _usable(value: float | None) -> bool:
+def _usable(value: float | None) -> TypeGuard[float]:
     return value is not None and 0 <= value < 1e18

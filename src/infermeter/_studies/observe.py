@@ -18,7 +18,7 @@ from infermeter._model.progress import Listener
 from infermeter._model.result import Result
 from infermeter._model.target import with_scheme
 from infermeter._model.telemetry import parse_pages
-from infermeter._model.units import parse_seconds
+from infermeter._model.units import flag_name, parse_seconds
 from infermeter._store.folder import ResultFolder
 from infermeter._studies.outline import new_result
 from infermeter._telemetry.production.aliases import anonymize
@@ -26,12 +26,13 @@ from infermeter._telemetry.production.fleet import Fleet
 from infermeter._telemetry.production.from_pages import scrape_fleet
 from infermeter._telemetry.production.prometheus.client import Prometheus
 from infermeter._telemetry.production.prometheus.discovery import Discovery, parse_selection
-from infermeter._telemetry.production.prometheus.queries import History
+from infermeter._telemetry.production.prometheus.reader import read_fleet
+from infermeter._telemetry.production.result import groups_of, sections_of
 
 MAX_SCRAPE_S = 7 * 86400
 _ONLY_PROMETHEUS = ("start", "end", "last", "step", "match", "replica_label", "pool_label", "gpu_label")
 _PUBLISHABLE = ("start", "end", "step", "timezone", "replica_label", "pool_label", "gpu_label", "duration", "anonymize")
-Look = Callable[[], tuple[Fleet, set[str]]]  # gives the survey, and the label values that were seen
+Look = Callable[[], tuple[Fleet, set[str]]]  # gives the fleet, and the label values that were seen
 
 
 def observe(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> tuple[Result, ResultFolder]:
@@ -41,19 +42,19 @@ def observe(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> tup
     declared, pinned = _read_facts(flags["facts"]) if "facts" in flags else ({}, {})
     folder = ResultFolder.create(flags.get("out"), "observe")
     try:
-        survey, label_values = look()
-        survey.declared = declared
+        fleet, label_values = look()
+        fleet.declared = declared
         if flags.get("anonymize"):
-            anonymize(survey, label_values, pinned)
+            anonymize(fleet, label_values, pinned)
     except BaseException:
         folder.discard_if_empty()
         raise
-    sections = survey.sections(*survey.groups())
+    sections = sections_of(fleet, *groups_of(fleet))
     given: dict[str, Any] = dict(flags)
     if not scraping:  # so that the command asks for this window again, whenever it is run
         given.pop("last", None)
         given |= {"start": sections["observation"].start, "end": sections["observation"].end}
-    if survey.anonymized:
+    if fleet.anonymized:
         given = {name: value for name, value in given.items() if name in _PUBLISHABLE}
         result = structs.replace(new_result("observed", "observe", [secrets.HIDDEN], given, **sections), machine={})
     else:
@@ -77,11 +78,11 @@ def _query(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look
 
     def look() -> tuple[Fleet, set[str]]:
         with store:
-            fleet = Discovery(store, selection, window)
-            listener.say(f"Replicas found: {len(fleet.replicas):,}. Querying them.")
-            survey = History(store, fleet, window).survey()
-        seen = {value for replica in fleet.replicas for values in replica.labels.values() for value in values}
-        return survey, seen | {matcher.value for matcher in selection.matchers} | _hosts(urls)
+            discovery = Discovery(store, selection, window)
+            listener.say(f"Replicas found: {len(discovery.replicas):,}. Querying them.")
+            fleet = read_fleet(store, discovery, window)
+        seen = {value for replica in discovery.replicas for values in replica.labels.values() for value in values}
+        return fleet, seen | {matcher.value for matcher in selection.matchers} | _hosts(urls)
 
     return look
 
@@ -89,7 +90,7 @@ def _query(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look
 def _scrape(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Look:
     if unused := next((name for name in _ONLY_PROMETHEUS if name in flags), None):
         raise InputError(
-            f"--{unused.replace('_', '-')} is for Prometheus. With --scrape, --duration sets the window, and "
+            f"{flag_name(unused)} is for Prometheus. With --scrape, --duration sets the window, and "
             "POOL=URL puts a page in a pool."
         )
     pages, access = parse_pages([*flags["scrape"], *urls], "--scrape"), parse_access(flags, scraping=True)
@@ -100,8 +101,8 @@ def _scrape(urls: Sequence[str], flags: ObserveFlags, listener: Listener) -> Loo
 
     def look() -> tuple[Fleet, set[str]]:
         listener.say(f"Scraping for {duration_s:g} s. Ctrl-C ends it early and keeps what was read.")
-        survey = scrape_fleet(pages, access, duration_s, zone, discreet=flags.get("anonymize", False))
-        return survey, _hosts([page.url for page in pages])
+        fleet = scrape_fleet(pages, access, duration_s, zone, discreet=flags.get("anonymize", False))
+        return fleet, _hosts([page.url for page in pages])
 
     return look
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 MIB_IN_GIB, BYTE_IN_GIB = 2.0**-10, 2.0**-30
+Labels = Mapping[str, str]
 
 
 class Matcher(NamedTuple):
@@ -18,7 +19,7 @@ class Matcher(NamedTuple):
     operator: str  # =, !=, =~ or !~
     value: str
 
-    def accepts(self, labels: Mapping[str, str]) -> bool:
+    def accepts(self, labels: Labels) -> bool:
         found = labels.get(self.label, "")
         same = re.fullmatch(self.value, found) is not None if "~" in self.operator else found == self.value
         return same != self.operator.startswith("!")
@@ -33,7 +34,7 @@ class Source(NamedTuple):
     caveat: str = ""
     engine: str = ""
 
-    def read(self, labels: Mapping[str, str], value: float) -> tuple[str, float]:
+    def read(self, labels: Labels, value: float) -> tuple[str, float]:
         """A series' part and value in our unit. A bucket's part is its bound."""
         if self.part == "le":
             return f"{float(labels.get('le', '')) * self.scale:.10g}", value
@@ -58,15 +59,26 @@ GAUGES = {
     "container_memory_gib": "sum",
     "simulated": "max",
 }
+# A gauge's time series: its signal, and how several processes, GPUs or replicas combine in it.
+GAUGE_SERIES = {
+    **{name: (name, GAUGES[name]) for name in ("running", "waiting", "kv_usage", "gpu_util", "gpu_memory_gib")},
+    "power_w": ("gpu_power_w", "sum"),
+    "gpu_temp_c": ("gpu_temp_c", "max"),
+}
+RATE_SERIES = {"output_tps": "output_tokens", "request_rps": "requests"}
+P95_SERIES = {"ttft_p95_ms": "ttft_ms.bucket", "queue_p95_ms": "queue_ms.bucket"}
 GPU_IDENTITY = ("UUID", "gpu_uuid", "gpu", "Hostname", "hostname")
 MODEL_LABELS = ("model_name", "model")
+ENGINE_NAMES = "vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or Triton"
 ENGINE_PREFIXES = "(vllm|sglang|trtllm|tgi|llamacpp|nv_inference|nv_trt_llm|infermeter)[:_]"
 
 
-def _histogram(signal: str, *metrics: str, scale: float | None = None, **options: object) -> dict[str, list[Source]]:
+def _histogram(
+    signal: str, *metrics: str, scale: float | None = None, where: tuple[Matcher, ...] = (), caveat: str = ""
+) -> dict[str, list[Source]]:
     """Servers give times in seconds unless `scale` says otherwise."""
     scale = scale or (1000.0 if signal.endswith("_ms") else 1.0)
-    base = Source("")._replace(**options)  # type: ignore[arg-type]
+    base = Source("", where=where, caveat=caveat)
     return {
         f"{signal}.sum": [base._replace(metric=f"{name}_sum", scale=scale) for name in metrics],
         f"{signal}.count": [base._replace(metric=f"{name}_count") for name in metrics],
@@ -249,3 +261,16 @@ def engine_of(sources: Mapping[str, Source]) -> str | None:
     """Triton can pass on the metrics of the engine inside it, which then gives the name."""
     present = {source.engine for source in sources.values()}
     return next((engine for engine in _TABLES if engine and engine in present), None)
+
+
+def model_of(labels: Labels) -> str | None:
+    return next((labels[name] for name in MODEL_LABELS if labels.get(name)), None)
+
+
+def source_names(sources: Mapping[str, Source]) -> dict[str, str]:
+    """Our name of each signal, and the server's. A histogram stands once, under its own name."""
+    return {
+        signal.removesuffix(".sum"): source.metric.removesuffix("_sum") if "." in signal else source.metric
+        for signal, source in sources.items()
+        if not signal.endswith((".count", ".bucket"))
+    }

@@ -1,4 +1,4 @@
-"""Makes a survey fit to publish, before any figure or sentence is made from it."""
+"""Makes a fleet fit to publish, before any figure or sentence is made from it."""
 
 import json
 import re
@@ -9,8 +9,7 @@ from msgspec import structs
 
 from infermeter._model.errors import InputError
 from infermeter._telemetry.catalogue import SOURCES
-from infermeter._telemetry.production.figures import by_pool
-from infermeter._telemetry.production.fleet import Fleet
+from infermeter._telemetry.production.fleet import Fleet, by_pool
 from infermeter._telemetry.production.prometheus.promql import quoted
 
 _OWN_MATCHERS = {matcher for _, source in SOURCES for matcher in source.where}
@@ -25,29 +24,27 @@ _ADDRESS = re.compile(
 )
 
 
-def anonymize(survey: Fleet, label_values: Iterable[str], pinned: Mapping[str, str]) -> None:
+def anonymize(fleet: Fleet, label_values: Iterable[str], pinned: Mapping[str, str]) -> None:
     """Pools and replicas are numbered in the order of their names, unless `pinned` gives an alias.
 
     A hash of a name would stay the same as the fleet changes, but an address can be found again from its hash.
     """
     aliases = dict(pinned)
-    models = sorted({replica.model for replica in survey.replicas if replica.model})
+    models = sorted({replica.model for replica in fleet.replicas if replica.model})
     model_aliases = {model: pinned.get(model, f"model-{number}") for number, model in enumerate(models, 1)}
-    quantiles = {}
-    for number, (pool, members) in enumerate(by_pool(survey.replicas).items(), 1):
+    p95s = {}
+    for number, (pool, members) in enumerate(by_pool(fleet.replicas).items(), 1):
         pool_alias = aliases.setdefault(pool, f"pool-{number}")
-        quantiles[pool_alias] = survey.pool_quantiles.get(pool, {})
+        p95s[pool_alias] = fleet.pool_p95s.get(pool, {})
         for index, replica in enumerate(members, 1):
             aliases[replica.name] = pinned.get(replica.name, f"{pool_alias}-{index:02}")
             replica.name, replica.pool = aliases[replica.name], pool_alias
-            replica.model, replica.gpu_model = (
-                model_aliases.get(replica.model or ""),
-                pinned.get(replica.gpu_model or ""),
-            )
-    if len({replica.name for replica in survey.replicas}) < len(survey.replicas):
+            replica.model = model_aliases.get(replica.model or "")
+            replica.gpu_model = pinned.get(replica.gpu_model or "")
+    if len({replica.name for replica in fleet.replicas}) < len(fleet.replicas):
         raise InputError("The aliases in --facts give two replicas one name. Make each of them distinct.")
     aliases |= {model: alias for model, alias in model_aliases.items() if model not in aliases}
-    survey.declared = _masked(survey.declared, _replacer(dict.fromkeys(label_values, "(hidden)") | aliases))
+    fleet.declared = _masked(fleet.declared, _replacer(dict.fromkeys(label_values, "(hidden)") | aliases))
     hidden: dict[str, str] = {}
 
     def alias_value(found: re.Match[str]) -> str:
@@ -57,10 +54,10 @@ def anonymize(survey: Fleet, label_values: Iterable[str], pinned: Mapping[str, s
         alias = model_aliases.get(value) if label.startswith("model") else aliases.get(value)
         return label + operator + quoted(alias or hidden.setdefault(value, f"value-{len(hidden) + 1}"))
 
-    survey.queries = [
-        structs.replace(query, promql=_STRING_MATCHER.sub(alias_value, query.promql)) for query in survey.queries
+    fleet.queries = [
+        structs.replace(query, promql=_STRING_MATCHER.sub(alias_value, query.promql)) for query in fleet.queries
     ]
-    survey.pool_quantiles, survey.anonymized = quantiles, True
+    fleet.pool_p95s, fleet.anonymized = p95s, True
 
 
 def _replacer(aliases: Mapping[str, str]) -> Callable[[str], str]:

@@ -1,13 +1,16 @@
 """From readings to the figures of a replica or a pool. A replica is a pool of one."""
 
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from infermeter._model.observation import OBSERVED_DISTRIBUTIONS, OBSERVED_LEVELS, OBSERVED_TOTALS, Buckets, Group
-from infermeter._telemetry.catalogue import GAUGES, engine_of, is_gpu
+from infermeter._telemetry.catalogue import GAUGE_SERIES, P95_SERIES, engine_of, is_gpu
 from infermeter._telemetry.production.buckets import merge, quantile
 from infermeter._telemetry.readings import (
     Readings,
+    SeriesByName,
+    finished_requests,
     known_sum,
     mean_of,
     prefix_hit_rate,
@@ -17,36 +20,22 @@ from infermeter._telemetry.readings import (
 )
 
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
-QUANTILE_SERIES = {"ttft_p95_ms": "ttft_ms.bucket", "queue_p95_ms": "queue_ms.bucket"}
-RATE_SERIES = {"output_tps": "output_tokens", "request_rps": "requests"}
-GAUGE_SERIES = {  # series -> its signal, and how a replica's several series combine
-    **{name: (name, GAUGES[name]) for name in ("running", "waiting", "kv_usage", "gpu_util", "gpu_memory_gib")},
-    "power_w": ("gpu_power_w", "sum"),
-    "gpu_temp_c": ("gpu_temp_c", "max"),
-}
-FAILED_REASONS = ("abort", "error")
+_FAILED_REASONS = ("abort", "error")
+_COMBINE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "avg": statistics.fmean, "max": max}
 Members = Sequence[Readings]
-SeriesByName = dict[str, dict[float, float]]  # by series, then by time
-
-
-def by_pool(replicas: Iterable[Readings]) -> dict[str, list[Readings]]:
-    pools: dict[str, list[Readings]] = {}
-    for replica in replicas:
-        pools.setdefault(replica.pool, []).append(replica)
-    return pools
 
 
 def replica_group(replica: Readings, duration_s: float) -> Group:
     return _group([replica], duration_s, replica.series, name=replica.name, pool=replica.pool)
 
 
-def pool_group(members: Members, duration_s: float, quantile_series: SeriesByName) -> Group:
-    series = members[0].series if len(members) == 1 else _pool_series(members) | quantile_series
+def pool_group(members: Members, duration_s: float, p95_series: SeriesByName) -> Group:
+    series = members[0].series if len(members) == 1 else _pool_series(members) | p95_series
     return _group(members, duration_s, series, name=members[0].pool, replicas=len(members))
 
 
 def _group(members: Members, duration_s: float, series: SeriesByName, **identity: Any) -> Group:
-    merged = {key: merge(histograms(members, key)) for key in OBSERVED_DISTRIBUTIONS}
+    merged = {key: merge(_histograms(members, key)) for key in OBSERVED_DISTRIBUTIONS}
     buckets = {key: found for key, found in merged.items() if found}
     totals = _totals(members, duration_s)
     return Group(
@@ -69,8 +58,14 @@ def _group(members: Members, duration_s: float, series: SeriesByName, **identity
     )
 
 
-def histograms(members: Members, key: str) -> list[dict[str, float]]:
+def _histograms(members: Members, key: str) -> list[dict[str, float]]:
     return [member.counts[f"{key}.bucket"] for member in members if f"{key}.bucket" in member.counts]
+
+
+def layouts_differ(members: Members, key: str) -> bool:
+    """Whether this histogram has other bounds in one replica, or in one of a replica's series, than in another."""
+    layouts = {frozenset(counts) for counts in _histograms(members, key)}
+    return len(layouts) > 1 or any(key in member.mixed_layouts for member in members)
 
 
 def _distribution(members: Members, key: str, buckets: Buckets | None) -> dict[str, Any] | None:
@@ -105,7 +100,7 @@ def _weight(member: Readings, signal: str) -> float:
 
 def _totals(members: Members, duration_s: float) -> dict[str, float | None]:
     """Those that are more than the sum of the signal of that name."""
-    requests = known_sum(_requests(member) for member in members)
+    requests = finished_requests(members)
     inputs, outputs = total(members, "input_tokens"), total(members, "output_tokens")
     accepted_per_draft = ratio(members, "spec_accepted_tokens", "spec_drafts")
     sizes = {size for member in members if (size := _gpu_size(member))}
@@ -136,14 +131,9 @@ def _totals(members: Members, duration_s: float) -> dict[str, float | None]:
     }
 
 
-def _requests(member: Readings) -> float | None:
-    """Every finished request passes through the end-to-end histogram too."""
-    return member.total("requests" if "requests" in member.counts else "e2e_ms.count")
-
-
 def _failed(member: Readings) -> float | None:
     reasons = member.counts.get("requests", {})
-    return known_sum([member.total("failed_requests"), *(reasons.get(reason) for reason in FAILED_REASONS)])
+    return known_sum([member.total("failed_requests"), *(reasons.get(reason) for reason in _FAILED_REASONS)])
 
 
 def _one_token(member: Readings) -> float | None:
@@ -193,20 +183,15 @@ def _parts(members: Members, signal: str) -> dict[str, float]:
 def _pool_series(members: Members) -> SeriesByName:
     """A moment at which replicas were unseen is left out, unless they are too few to bend the sum."""
     series: SeriesByName = {}
-    for name in dict.fromkeys(name for member in members for name in member.series if name not in QUANTILE_SERIES):
-        courses = [(min(points), max(points), points) for member in members if (points := member.series.get(name))]
+    for name in dict.fromkeys(name for member in members for name in member.series if name not in P95_SERIES):
+        spans = [(min(points), max(points), points) for member in members if (points := member.series.get(name))]
+        combine = _COMBINE[GAUGE_SERIES[name][1]] if name in GAUGE_SERIES else sum
         series[name] = {}
-        for at in set().union(*(points for _, _, points in courses)):
-            values = [points[at] for _, _, points in courses if at in points]
-            if len(values) >= 0.95 * sum(first <= at <= last for first, last, _ in courses):
-                series[name][at] = _across(name, values)
+        for at in set().union(*(points for _, _, points in spans)):
+            values = [points[at] for _, _, points in spans if at in points]
+            if len(values) >= 0.95 * sum(first <= at <= last for first, last, _ in spans):
+                series[name][at] = combine(values)
     return series
-
-
-def _across(series: str, values: list[float]) -> float:
-    if series in ("kv_usage", "gpu_util", "gpu_memory_gib"):
-        return sum(values) / len(values)
-    return max(values) if series == "gpu_temp_c" else sum(values)
 
 
 def _listed(names: Iterable[str | None]) -> str | None:

@@ -4,29 +4,27 @@ import bisect
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from datetime import tzinfo
 from itertools import pairwise
 from urllib.parse import urlsplit
 
-from infermeter._io.http import http_client
 from infermeter._model.errors import MeasurementError
 from infermeter._model.note import Note
 from infermeter._model.observe import DEFAULT_STEPS, Access, Window
 from infermeter._model.target import proxy_for
 from infermeter._model.telemetry import Page
-from infermeter._telemetry.catalogue import engine_of
+from infermeter._telemetry.catalogue import GAUGE_SERIES, P95_SERIES, RATE_SERIES, engine_of
 from infermeter._telemetry.production.buckets import merge, quantile
-from infermeter._telemetry.production.figures import GAUGE_SERIES, QUANTILE_SERIES, RATE_SERIES, SeriesByName
 from infermeter._telemetry.production.fleet import ONLY_POOL, Fleet
-from infermeter._telemetry.readings import Readings, in_natural_order
-from infermeter._telemetry.scraping.page import PageReader, with_login
-from infermeter._telemetry.scraping.page_log import PageLog
+from infermeter._telemetry.readings import Readings, SeriesByName
+from infermeter._telemetry.scraping.page import Connections, PageReader
+from infermeter._telemetry.scraping.page_log import PageLog, changing_processes
 from infermeter._telemetry.scraping.scraper import Scraper
-from infermeter._telemetry.under_load.monitor import changing_processes
 
 _SCRAPES = 300  # at most, of each page
 _RATE_STEPS = 5
+Increase = tuple[float, dict[str, float]]  # over so many seconds, by part
 
 
 def scrape_fleet(
@@ -37,17 +35,17 @@ def scrape_fleet(
     shown = [f"page {number}" for number in range(1, len(pages) + 1)] if discreet else names
     interval_s = max(min(1.0, duration_s / 10), duration_s / _SCRAPES)
     warnings = []
-    with ExitStack() as stack:
-        readers = _readers(pages, access, stack)
+    with closing(Connections(access.timeout_s, access.ca_pem, access.insecure)) as connections:
+        readers = [_reader(page, access, connections) for page in pages]
         start, origin = time.time(), time.monotonic()
 
         def elapsed() -> float:
             return time.monotonic() - origin
 
         scraper = Scraper(readers, lambda *_: interval_s, access.timeout_s, elapsed)
-        stack.callback(scraper.abandon)
         try:
-            time.sleep(max(0.0, duration_s - elapsed()) if scraper.answered else 0)
+            if scraper.await_baseline():
+                time.sleep(max(0.0, duration_s - elapsed()))
         except KeyboardInterrupt:
             warnings.append(Note("interrupted", f"Interrupted after {elapsed():.0f} s; the figures cover that time."))
         took_s = elapsed()
@@ -61,28 +59,20 @@ def scrape_fleet(
             continue
         readings = log.readings()
         readings.name, readings.pool = name, page.role or readings.model or ONLY_POOL
-        _add_courses(readings, log, window)
+        _add_gaps(readings, log, window)
+        _add_series(readings, log, window)
         replicas.append(readings)
         kept.setdefault(readings.pool, []).append(log)
     if not replicas:
         raise MeasurementError(f"No page could be observed. {' '.join(note.message for note in warnings[:3])}")
-    quantiles = {pool: _quantile_series(members, window) for pool, members in kept.items()}
+    p95s = {pool: _p95_series(members, window) for pool, members in kept.items()}
     rate_window_s = round(_RATE_STEPS * window.step_s, 3)
-    return Fleet("scrape", window, sorted(replicas, key=in_natural_order), rate_window_s, quantiles, warnings=warnings)
+    return Fleet("scrape", window, replicas, rate_window_s, p95s, warnings=warnings)
 
 
-def _readers(pages: Sequence[Page], access: Access, stack: ExitStack) -> list[PageReader]:
-    proxies = [proxy_for(page.url, access.proxy) for page in pages]
-    clients = {
-        proxy: stack.enter_context(
-            http_client(timeout_s=access.timeout_s, proxy=proxy, ca_pem=access.ca_pem, insecure=access.insecure)
-        )
-        for proxy in set(proxies)
-    }
-    return [
-        PageReader(clients[proxy], page.url, with_login(access.headers, page.url), access.timeout_s, buckets=True)
-        for page, proxy in zip(pages, proxies, strict=True)
-    ]
+def _reader(page: Page, access: Access, connections: Connections) -> PageReader:
+    client = connections.through(proxy_for(page.url, access.proxy))
+    return PageReader(client, page.url, access.headers, access.timeout_s, buckets=True)
 
 
 def _names(pages: Sequence[Page]) -> list[str]:
@@ -99,33 +89,33 @@ def _problem(name: str, log: PageLog, discreet: bool) -> Note | None:
     if len(log.times) < 2:
         cause = "" if discreet else f": {log.last_error}"
         return Note("scrape_failed", f"{name} could not be read{cause}. It is left out; check its URL and login.")
-    if not engine_of(log.readings().sources):
+    if not engine_of(log.sources):
         message = f"{name} has no metric of a known engine, and is left out. Check that the server has its metrics on."
         return Note("no_known_metrics", message)
     return None
 
 
-def _add_courses(readings: Readings, log: PageLog, window: Window) -> None:
+def _add_gaps(readings: Readings, log: PageLog, window: Window) -> None:
     edges = [0.0, *log.times, window.duration_s]
     failed = {bisect.bisect(log.times, at) for at in log.failures}
     readings.gaps = [gap for index, gap in enumerate(pairwise(edges)) if index in failed and gap[1] > gap[0]]
     readings.missing_s = sum(end - start for start, end in readings.gaps)
+
+
+def _add_series(readings: Readings, log: PageLog, window: Window) -> None:
     for name, (signal, operator) in GAUGE_SERIES.items():
         by_step: dict[float, list[float]] = {}
         for sample in log.gauges.get((signal, ""), []):
-            value = {"sum": sample.sum, "avg": sample.sum / sample.series, "max": sample.max}[operator]
-            by_step.setdefault(round(round(sample.at / window.step_s) * window.step_s, 3), []).append(value)
+            at = round(round(sample.at / window.step_s) * window.step_s, 3)
+            by_step.setdefault(at, []).append(sample.combined(operator))
         readings.series[name] = {at: sum(values) / len(values) for at, values in by_step.items()}
     for name, signal in RATE_SERIES.items():
         readings.series[name] = _over_time([log], signal, window, _rate)
-    readings.series |= _quantile_series([log], window)
+    readings.series |= _p95_series([log], window)
 
 
-Increase = tuple[float, dict[str, float]]  # over so many seconds, by part
-
-
-def _quantile_series(logs: Sequence[PageLog], window: Window) -> SeriesByName:
-    return {name: _over_time(logs, signal, window, _p95) for name, signal in QUANTILE_SERIES.items()}
+def _p95_series(logs: Sequence[PageLog], window: Window) -> SeriesByName:
+    return {name: _over_time(logs, signal, window, _p95) for name, signal in P95_SERIES.items()}
 
 
 def _over_time(
@@ -135,11 +125,11 @@ def _over_time(
     values = {}
     for step in range(1, window.steps + 1):
         at, increases = step * window.step_s, []
-        for course in (log.courses.get(signal, []) for log in logs):
-            first = bisect.bisect_left(course, at - _RATE_STEPS * window.step_s, key=lambda point: point[0])
-            last = bisect.bisect_right(course, at + window.step_s / 2, key=lambda point: point[0]) - 1
+        for counter in (log.counters.get(signal, []) for log in logs):
+            first = bisect.bisect_left(counter, at - _RATE_STEPS * window.step_s, key=lambda point: point[0])
+            last = bisect.bisect_right(counter, at + window.step_s / 2, key=lambda point: point[0]) - 1
             if first < last:
-                (start, before), (end, after) = course[first], course[last]
+                (start, before), (end, after) = counter[first], counter[last]
                 increases.append((end - start, {part: count - before.get(part, 0) for part, count in after.items()}))
         if increases and (value := figure(increases)) is not None:
             values[round(at, 3)] = value

@@ -1,15 +1,14 @@
-"""One metrics page: fetching it, and reading it as the catalogue's signals."""
+"""One reading of a metrics page, as the catalogue's signals."""
 
 import functools
 import re
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from infermeter._model.secrets import scrub
-from infermeter._model.target import basic_auth
-from infermeter._telemetry.catalogue import GPU_IDENTITY, MODEL_LABELS, SOURCES, Source, is_gpu
+from infermeter._io.http import http_client
+from infermeter._telemetry.catalogue import GPU_IDENTITY, SOURCES, Labels, Source, is_gpu, model_of
+from infermeter._telemetry.fetch import FetchError, fetch
 
 if TYPE_CHECKING:
     import httpx
@@ -22,16 +21,7 @@ _NAME = re.compile(r"(?m)^[ \t]*+([\w:]++)(.*)")
 _METRICS = {source.metric for _, source in SOURCES} | {PROCESS_START}
 _METRICS_BUT_BUCKETS = {metric for metric in _METRICS if not metric.endswith("_bucket")}
 
-Labels = Mapping[str, str]
 SeriesKey = tuple[str, tuple[object, ...]]  # the part, and what tells the series from the others of that part
-
-
-class FetchError(Exception):
-    """Its text says why there is no answer, without naming the address."""
-
-    def __init__(self, reason: str, *, timeout: bool = False) -> None:
-        super().__init__(reason)
-        self.timeout = timeout
 
 
 @dataclass
@@ -43,43 +33,6 @@ class Snapshot:
     process_start: float | None = None
     models: set[str] = field(default_factory=set)
     gpu_model: str | None = None
-
-
-def with_login(headers: Mapping[str, str], url: str) -> Mapping[str, str]:
-    """A login written in the URL wins over a key."""
-    if not (login := basic_auth(url)):
-        return headers
-    return {name: value for name, value in headers.items() if name.lower() != "authorization"} | {
-        "Authorization": login
-    }
-
-
-def fetch(
-    client: "httpx.Client", url: str, headers: Mapping[str, str], timeout_s: float, max_bytes: int
-) -> tuple["httpx.Response", bytes]:
-    """A GET of bounded time and size. It carries no cookie, which would pin it to one server behind a balancer."""
-    import httpx
-
-    deadline, body = time.monotonic() + timeout_s, bytearray()
-    try:
-        timeouts = {"timeout": httpx.Timeout(timeout_s).as_dict()}
-        request = httpx.Request("GET", url, headers={"User-Agent": "infermeter", **headers}, extensions=timeouts)
-        response = client.send(request, stream=True)
-        try:
-            for chunk in response.iter_bytes():
-                body += chunk
-                if len(body) > max_bytes:
-                    raise FetchError(f"the answer is larger than the limit of {max_bytes >> 20} MiB")
-                if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout("")
-        finally:
-            response.close()
-    except httpx.TimeoutException:
-        raise FetchError(f"no complete answer came within {timeout_s:g} s", timeout=True) from None
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, RuntimeError) as error:  # the last: a client closed meanwhile
-        hint = "; trust its authority with --ca-file, or use --insecure" if "CERTIFICATE" in str(error) else ""
-        raise FetchError(scrub(str(error) or type(error).__name__)[:200] + hint) from None
-    return response, bytes(body)
 
 
 @dataclass
@@ -109,6 +62,27 @@ class PageReader:
         return snapshot
 
 
+@dataclass
+class Connections:
+    """One HTTP client for each proxy: a client for each page would load the trusted authorities a thousand times."""
+
+    timeout_s: float
+    ca_pem: str | None
+    insecure: bool
+    _clients: dict[str | None, "httpx.Client"] = field(default_factory=dict)
+
+    def through(self, proxy: str | None) -> "httpx.Client":
+        if proxy not in self._clients:
+            self._clients[proxy] = http_client(
+                timeout_s=self.timeout_s, proxy=proxy, ca_pem=self.ca_pem, insecure=self.insecure
+            )
+        return self._clients[proxy]
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+
 def _prometheus_route(url: str) -> str | None:
     """TensorRT-LLM answers /metrics with a JSON list, and has its page here."""
     moved = re.sub(r"(?<!/prometheus)/metrics(?=$|\?)", "/prometheus/metrics", url, count=1)
@@ -136,10 +110,6 @@ def parse_page(text: str, models: Collection[str] = (), *, buckets: bool = True)
         if values:
             snapshot.values[signal], snapshot.sources[signal] = values, source
     return snapshot
-
-
-def model_of(labels: Labels) -> str | None:
-    return next((labels[name] for name in MODEL_LABELS if labels.get(name)), None)
 
 
 def _identity(signal: str, source: Source, labels: Labels) -> tuple[object, ...]:

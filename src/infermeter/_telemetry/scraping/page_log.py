@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from infermeter._telemetry.catalogue import GAUGES, is_gpu
+from infermeter._model.note import Note
+from infermeter._telemetry.catalogue import GAUGES, P95_SERIES, RATE_SERIES, Source, is_gpu
 from infermeter._telemetry.readings import Level, Readings
 from infermeter._telemetry.scraping.page import SeriesKey, Snapshot
 
-# Counters whose course is kept, for the time series.
-_TIMED = ("output_tokens", "requests", "gpu_energy_j", "ttft_ms.bucket", "queue_ms.bucket")
+_COUNTED_OVER_TIME = {"gpu_energy_j", *RATE_SERIES.values(), *P95_SERIES.values()}
 _START_JITTER_S = 2.0
 
 
@@ -23,8 +23,8 @@ class Sample(NamedTuple):
     series: int
     max: float
 
-    def value(self, signal: str) -> float:
-        return {"sum": self.sum, "avg": self.sum / self.series, "max": self.max}[GAUGES[signal]]
+    def combined(self, operator: str) -> float:
+        return {"sum": self.sum, "avg": self.sum / self.series, "max": self.max}[operator]
 
 
 class PageLog:
@@ -34,7 +34,7 @@ class PageLog:
         self.last_error = ""
         self.gauges: dict[tuple[str, str], list[Sample]] = {}  # by signal and part
         self.per_gpu: dict[str, dict[str, Sample]] = {}  # by GPU and signal, summed over the snapshots
-        self.courses: dict[str, list[tuple[float, dict[str, float]]]] = {}
+        self.counters: dict[str, list[tuple[float, dict[str, float]]]] = {}  # the increases so far, by part
         self.restarts = 0
         self.changing = False  # the answers come from several processes
         self._readings = Readings()
@@ -47,6 +47,10 @@ class PageLog:
     def whole(self) -> bool:
         """Whether the first and the last scrape succeeded, so that increases cover all of the time."""
         return len(self.times) > 1 and all(self.times[0] < at < self.times[-1] for at in self.failures)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self._readings.sources
 
     def fail(self, at: float, error: str) -> None:
         self.failures.append(at)
@@ -76,7 +80,7 @@ class PageLog:
     def readings(self) -> Readings:
         readings = self._readings
         for (signal, part), samples in self.gauges.items():
-            values = [sample.value(signal) for sample in samples]
+            values = [sample.combined(GAUGES[signal]) for sample in samples]
             peak = max(sample.max for sample in samples) if is_gpu(signal) else max(values)
             p90 = statistics.quantiles(values, n=10, method="inclusive")[-1] if len(values) > 1 else None
             mean = time_mean([(sample.at, value) for sample, value in zip(samples, values, strict=True)])
@@ -86,7 +90,7 @@ class PageLog:
                 readings.gpu_samples = max(readings.gpu_samples or 0, sum(sample.series for sample in samples))
         for signal, last in self._last.items():
             if signal.endswith(".bucket"):
-                readings.keep_shared_bounds(signal, dict(Counter(bound for bound, _ in last)))
+                readings.keep_shared_bounds(signal, Counter(bound for bound, _ in last))
         if len(self.times) < 2:
             readings.counts = {}
         readings.xid_codes = [int(code) for code in self._xid.values() if code] if self._xid else None
@@ -113,16 +117,15 @@ class PageLog:
 
     def _count(self, at: float, signal: str, values: dict[SeriesKey, float]) -> bool:
         """Adds the increases, and says whether a series fell."""
-        last, counts = self._last.setdefault(signal, {}), self._readings.counts.setdefault(signal, {})
-        fell = False
+        last, fell = self._last.setdefault(signal, {}), False
         for key, value in values.items():
             # An engine's series that appears late began at 0. A GPU's has been counting since its driver loaded.
             before = last.get(key, 0.0 if self.times and not is_gpu(signal) else value)
-            counts[key[0]] = counts.get(key[0], 0.0) + (value - before if value >= before else value)
+            self._readings.add_count(signal, key[0], value - before if value >= before else value)
             fell |= value < before
         last.update(values)
-        if signal in _TIMED:
-            self.courses.setdefault(signal, []).append((at, dict(counts)))
+        if signal in _COUNTED_OVER_TIME:
+            self.counters.setdefault(signal, []).append((at, dict(self._readings.counts[signal])))
         return fell
 
 
@@ -132,3 +135,11 @@ def time_mean(points: Sequence[tuple[float, float]]) -> float:
     if span <= 0:
         return points[-1][1]
     return sum((end - start) * (first + second) / 2 for (start, first), (end, second) in pairwise(points)) / span
+
+
+def changing_processes(name: str) -> Note:
+    return Note(
+        "changing_processes",
+        f"{name} answers from changing processes, as a load balancer does, so its figures are left out. "
+        "Give the metrics page of each replica instead.",
+    )

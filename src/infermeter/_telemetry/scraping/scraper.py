@@ -3,8 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from infermeter._telemetry.scraping.page import FetchError, Snapshot
+from infermeter._telemetry.fetch import FetchError
+from infermeter._telemetry.scraping.page import Snapshot
 from infermeter._telemetry.scraping.page_log import PageLog
 
 Reader = Callable[[], Snapshot]
@@ -12,7 +14,7 @@ Pause = Callable[[float, float, float], float]  # from the time elapsed, the qui
 
 
 class Scraper:
-    """Takes a first snapshot of every page before it returns, and a last one in `finish`."""
+    """Begins at once, and takes a last snapshot of every page in `finish`."""
 
     def __init__(self, readers: Sequence[Reader], pause: Pause, timeout_s: float, elapsed: Callable[[], float]) -> None:
         self._logs = [PageLog() for _ in readers]
@@ -23,10 +25,10 @@ class Scraper:
         self._ended = [threading.Event() for _ in readers]
         for index, reader in enumerate(readers):
             threading.Thread(target=self._follow, args=(index, reader), name="scrape", daemon=True).start()
-        self._wait(self._begun)
 
-    @property
-    def answered(self) -> bool:
+    def await_baseline(self) -> bool:
+        """Waits for the first scrape of every page, and says whether any answered."""
+        self._wait(self._begun)
         return any(log.times for log in self._logs)
 
     def finish(self) -> list[PageLog]:
@@ -68,3 +70,20 @@ class Scraper:
             quickest = min(quickest, time.monotonic() - began)
             last = self._stopping.wait(self._pause(self._elapsed(), quickest, time.thread_time() - cpu))
         self._ended[index].set()
+
+
+def read_once(readers: Sequence[Reader], timeout_s: float) -> dict[int, Snapshot]:
+    """The pages that answer in time, by their place among the readers."""
+    answers = {}
+
+    def read(index: int) -> None:
+        with suppress(FetchError):
+            answers[index] = readers[index]()
+
+    threads = [threading.Thread(target=read, args=(index,), daemon=True) for index in range(len(readers))]
+    deadline = time.monotonic() + timeout_s
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return dict(answers)

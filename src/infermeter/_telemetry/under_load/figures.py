@@ -1,4 +1,4 @@
-"""From the logs of one measurement to a point's `server` and its time series."""
+"""From the page logs of one measurement to a point's `server` and its time series."""
 
 import heapq
 import math
@@ -7,8 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 from infermeter._model.telemetry import SERVER_FIGURES
-from infermeter._telemetry.catalogue import BYTE_IN_GIB, Source, engine_of, is_gpu
-from infermeter._telemetry.readings import known_sum, mean_of, prefix_hit_rate, spec_acceptance_rate, total
+from infermeter._telemetry.catalogue import BYTE_IN_GIB, GAUGE_SERIES, engine_of, is_gpu, source_names
+from infermeter._telemetry.readings import (
+    finished_requests,
+    known_sum,
+    mean_of,
+    prefix_hit_rate,
+    spec_acceptance_rate,
+    total,
+)
 from infermeter._telemetry.scraping.page_log import PageLog, Sample, time_mean
 
 MAX_SERIES_POINTS = 240
@@ -18,11 +25,7 @@ Series = dict[str, list[tuple[float, float]]]
 def engine_figures(logs: Sequence[PageLog]) -> tuple[dict[str, Any], Series]:
     """Of the pages of one role, which are replicas of one another."""
     members = [log.readings() for log in logs]
-    series = {
-        signal: [(sample.at, sample.value(signal)) for sample in samples]
-        for signal in ("running", "waiting", "kv_usage")
-        if (samples := _together(logs, signal))
-    }
+    series = _gauge_series(logs, gpu=False)
     whole = all(log.whole for log in logs)
     sources = {signal: source for member in members for signal, source in member.sources.items() if not is_gpu(signal)}
     figures = {
@@ -30,8 +33,9 @@ def engine_figures(logs: Sequence[PageLog]) -> tuple[dict[str, Any], Series]:
         **{f"mean_{signal}": time_mean(series[signal]) for signal in ("running", "waiting") if signal in series},
         **{
             signal: _tidy(total(members, signal)) if whole else None
-            for signal in ("preemptions", "requests", "input_tokens", "output_tokens")
+            for signal in ("preemptions", "input_tokens", "output_tokens")
         },
+        "requests": _tidy(finished_requests(members)) if whole else None,
         **{f"mean_{name}": mean_of(members, name) for name in ("queue_ms", "prefill_ms", "decode_ms")},
         "prefix_hit_rate": prefix_hit_rate(members),
         "spec_acceptance_rate": spec_acceptance_rate(members),
@@ -47,34 +51,26 @@ def engine_figures(logs: Sequence[PageLog]) -> tuple[dict[str, Any], Series]:
 
 def gpu_figures(logs: Sequence[PageLog], duration_s: float, output_tokens: int | None) -> tuple[dict[str, Any], Series]:
     members = [log.readings() for log in logs]
-    util, memory, power, temperature = (
-        _together(logs, signal) for signal in ("gpu_util", "gpu_memory_gib", "gpu_power_w", "gpu_temp_c")
-    )
-    series = {
-        "gpu_util": [(sample.at, sample.value("gpu_util")) for sample in util],
-        "gpu_memory_gib": [(sample.at, sample.value("gpu_memory_gib")) for sample in memory],
-        "power_w": [(sample.at, sample.sum) for sample in power],
-        "gpu_temp_c": [(sample.at, sample.max) for sample in temperature],
-    }
+    series = _gauge_series(logs, gpu=True)
     watts = [_mean_power(log, duration_s) for log in logs]
     mean_power = None if None in watts else known_sum(watts)
     energy = None if mean_power is None else mean_power * duration_s
     figures: dict[str, Any] = {
         "gpus": known_sum(member.gpus for member in members),
-        "mean_gpu_util": time_mean(series["gpu_util"]) if util else None,
-        "peak_gpu_memory_gib": max((sample.max for sample in memory), default=None),
-        "mean_power_w": time_mean(series["power_w"]) if mean_power is None and power else mean_power,
-        "max_gpu_c": max((sample.max for sample in temperature), default=None),
+        "mean_gpu_util": time_mean(series["gpu_util"]) if "gpu_util" in series else None,
+        "peak_gpu_memory_gib": _peak(logs, "gpu_memory_gib"),
+        "mean_power_w": time_mean(series["power_w"]) if mean_power is None and "power_w" in series else mean_power,
+        "max_gpu_c": _peak(logs, "gpu_temp_c"),
         "energy_j": energy,
         "joules_per_token": energy / output_tokens if energy is not None and output_tokens else None,
         "sources": source_names({key: value for each in members for key, value in each.sources.items() if is_gpu(key)}),
     }
     if per_gpu := {name: _of_one_gpu(signals) for log in logs for name, signals in log.per_gpu.items()}:
         figures["per_gpu"] = per_gpu
-    return figures, {name: points for name, points in series.items() if points}
+    return figures, series
 
 
-def in_order(*parts: dict[str, Any]) -> dict[str, Any]:
+def merged(*parts: dict[str, Any]) -> dict[str, Any]:
     """Every key of a point's `server`, None where no page has it."""
     figures: dict[str, Any] = dict.fromkeys(SERVER_FIGURES)
     for part in parts:
@@ -82,19 +78,10 @@ def in_order(*parts: dict[str, Any]) -> dict[str, Any]:
     return figures | {"sources": {key: name for part in parts for key, name in part.get("sources", {}).items()}}
 
 
-def source_names(sources: dict[str, Source]) -> dict[str, str]:
-    """A histogram stands once, under its own name."""
-    return {
-        signal.removesuffix(".sum"): source.metric.removesuffix("_sum") if "." in signal else source.metric
-        for signal, source in sources.items()
-        if not signal.endswith((".count", ".bucket"))
-    }
-
-
 def gpu_refreshes(log: PageLog) -> int:
     """How often the GPU readings changed. An exporter repeats its last ones until it samples again."""
     gauges = [[sample.sum for sample in samples] for (signal, _), samples in log.gauges.items() if is_gpu(signal)]
-    energy = [counts[""] for _, counts in log.courses.get("gpu_energy_j", [])]
+    energy = [counts[""] for _, counts in log.counters.get("gpu_energy_j", [])]
     return max(sum(before != after for before, after in pairwise(values)) for values in [*gauges, energy])
 
 
@@ -105,8 +92,21 @@ def thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return [(round(max(at, 0.0), 3), round(value, 4)) for at, value in peaks]
 
 
+def _gauge_series(logs: Sequence[PageLog], *, gpu: bool) -> Series:
+    return {
+        name: [(sample.at, sample.combined(operator)) for sample in samples]
+        for name, (signal, operator) in GAUGE_SERIES.items()
+        if is_gpu(signal) == gpu and (samples := _together(logs, signal))
+    }
+
+
+def _peak(logs: Sequence[PageLog], signal: str) -> float | None:
+    """Of any one GPU."""
+    return max((sample.max for log in logs for sample in log.gauges.get((signal, ""), [])), default=None)
+
+
 def _of_one_gpu(signals: dict[str, Sample]) -> dict[str, float | None]:
-    means = {signal: sample.sum / sample.series for signal, sample in signals.items()}
+    means = {signal: sample.combined("avg") for signal, sample in signals.items()}
     peak_bytes = {signal: round(sample.max / BYTE_IN_GIB) for signal, sample in signals.items()}
     return {
         "mean_gpu_util": means.get("gpu_util"),
@@ -118,11 +118,11 @@ def _of_one_gpu(signals: dict[str, Sample]) -> dict[str, float | None]:
 
 def _mean_power(log: PageLog, duration_s: float) -> float | None:
     """From the energy counter between its first and last step, which is exact however seldom the exporter samples."""
-    course = log.courses.get("gpu_energy_j", [])
-    steps = [(at, after[""]) for (_, before), (at, after) in pairwise(course) if after != before]
+    energy = log.counters.get("gpu_energy_j", [])
+    steps = [(at, after[""]) for (_, before), (at, after) in pairwise(energy) if after != before]
     samples = log.gauges.get(("gpu_power_w", ""), [])
     # Some GPUs show an energy counter that never moves, beside a power reading that does.
-    if course and len(steps) < 2 and sum(before.sum != after.sum for before, after in pairwise(samples)) < 2:
+    if energy and len(steps) < 2 and sum(before.sum != after.sum for before, after in pairwise(samples)) < 2:
         return None
     if len(steps) > 1 and steps[-1][0] - steps[0][0] >= duration_s / 3:
         return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0])
@@ -133,13 +133,13 @@ def _together(logs: Sequence[PageLog], signal: str) -> list[Sample]:
     """One gauge over several pages, each page's last sample standing until its next. Peaks are of the sum."""
     pages = [samples for log in logs if (samples := log.gauges.get((signal, "")))]
     latest: dict[int, Sample] = {}
-    merged = []
+    combined = []
     for sample, page in heapq.merge(*([(sample, page) for sample in samples] for page, samples in enumerate(pages))):
         latest[page] = sample
         if len(latest) == len(pages):
             _, sums, series, peaks = zip(*latest.values(), strict=True)
-            merged.append(Sample(sample.at, sum(sums), sum(series), max(peaks)))
-    return merged
+            combined.append(Sample(sample.at, sum(sums), sum(series), max(peaks)))
+    return combined
 
 
 def _tidy(value: float | None) -> float | None:

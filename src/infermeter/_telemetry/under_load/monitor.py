@@ -1,37 +1,30 @@
 """Watches the server and its GPUs during measurements, from the parent process. A failing scrape only warns."""
 
-import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
-from infermeter._io.http import http_client
 from infermeter._model.note import Note
 from infermeter._model.secrets import public_url
 from infermeter._model.target import Target, proxy_for
 from infermeter._model.telemetry import Page, ServerFacts, TelemetrySpec
-from infermeter._telemetry.catalogue import is_gpu
+from infermeter._telemetry.catalogue import ENGINE_NAMES, is_gpu
 from infermeter._telemetry.scraping.nvml import NvmlReader
-from infermeter._telemetry.scraping.page import FetchError, PageReader, Snapshot, with_login
-from infermeter._telemetry.scraping.page_log import PageLog
-from infermeter._telemetry.scraping.scraper import Reader, Scraper
+from infermeter._telemetry.scraping.page import Connections, PageReader
+from infermeter._telemetry.scraping.page_log import PageLog, changing_processes
+from infermeter._telemetry.scraping.scraper import Reader, Scraper, read_once
 from infermeter._telemetry.under_load.figures import (
     Series,
     engine_figures,
     gpu_figures,
     gpu_refreshes,
-    in_order,
+    merged,
     thinned,
 )
 
-if TYPE_CHECKING:
-    import httpx
-
 SCRAPE_TIMEOUT_S = 5.0  # llama.cpp answers only between its steps, which take seconds on a CPU
-DISCOVERY_TIMEOUT_S = 2.0
 _NO_ROLE = "server"
 
 
@@ -49,7 +42,8 @@ class Monitor:
         """Raises InputError if NVML was asked for and cannot be read."""
         self._spec, self._target = spec, target
         self._stack = ExitStack()
-        self._clients: dict[str | None, httpx.Client] = {}
+        self._connections = Connections(SCRAPE_TIMEOUT_S, target.ca_pem, target.insecure)
+        self._stack.callback(self._connections.close)
         self._scraper: Scraper | None = None
         self._origin = 0.0
         self._dropped: list[Note] = []
@@ -65,8 +59,8 @@ class Monitor:
         if self._spec.discover and not self._spec.pages and self._target.api != "kserve-grpc":
             urls = dict.fromkeys(endpoint.url(f"{endpoint.prefix}/metrics") for endpoint in self._target.endpoints)
             guesses = [self._feed(Page(url), asked=False) for url in urls]
-            answers = _read_all(guesses, DISCOVERY_TIMEOUT_S)
-            self._feeds += [feed for feed in guesses if feed in answers]
+            answers = read_once([feed.read for feed in guesses], SCRAPE_TIMEOUT_S)
+            self._feeds += [guesses[index] for index in sorted(answers)]
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -80,22 +74,24 @@ class Monitor:
             self._scraper.abandon()
         self._origin = time.monotonic() + origin_unix_s - time.time()
         self._scraper = Scraper([feed.read for feed in self._feeds], self._pause, SCRAPE_TIMEOUT_S, self._elapsed)
+        self._scraper.await_baseline()
 
     def stop(self, output_tokens: int | None) -> ServerFacts:
         """`output_tokens` is all that the client received, warm-up included."""
         duration_s, scraper, self._scraper = self._elapsed(), self._scraper, None
-        logs = dict(zip(self._feeds, scraper.finish(), strict=True)) if scraper else {}
+        logs: dict[_Feed, PageLog] = {}
         warnings = []
-        for feed, log in list(logs.items()):
-            usable = any(is_gpu(signal) or not feed.gpu for signal in log.readings().sources)
+        for feed, log in zip(list(self._feeds), scraper.finish(), strict=True) if scraper else ():
+            usable = any(is_gpu(signal) or not feed.gpu for signal in log.sources)
             if log.changing:
                 self._dropped.append(changing_processes(feed.name))
-            elif feed.asked or usable:
-                warnings += _page_warnings(feed, log, usable)
-            if log.changing or not (usable or feed.asked):
                 self._feeds.remove(feed)
-            if log.changing or not usable:
-                del logs[feed]
+            elif usable or feed.asked:
+                warnings += _page_warnings(feed, log, usable)
+                if usable:
+                    logs[feed] = log
+            else:
+                self._feeds.remove(feed)
         gpus = _gpu_logs(logs)
         warnings += [_slow_exporter(feed.name) for feed, log in gpus.items() if gpu_refreshes(log) < 2]
         engines = {feed: log for feed, log in logs.items() if not feed.gpu}
@@ -110,9 +106,9 @@ class Monitor:
     def wait_idle(self, timeout_s: float) -> bool | None:
         """Whether nothing runs or waits any more; None if no page tells."""
         deadline = time.monotonic() + timeout_s
-        feeds = [feed for feed in self._feeds if not feed.gpu]
+        readers = [feed.read for feed in self._feeds if not feed.gpu]
         while True:
-            pages = _read_all(feeds, SCRAPE_TIMEOUT_S).values()
+            pages = read_once(readers, SCRAPE_TIMEOUT_S).values()
             gauges = [page.values[name] for page in pages for name in ("running", "waiting") if name in page.values]
             if not any(value for gauge in gauges for value in gauge.values()):
                 return True if gauges else None
@@ -131,16 +127,11 @@ class Monitor:
         parts = urlsplit(page.url)
         origin = parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
         own = next((each for each in target.endpoints if (each.scheme, each.host, each.port) == origin), None)
-        headers = with_login(target.headers if own else {}, page.url)
+        headers = target.headers if own else {}
         # A proxy that differs from the environment's came from --proxy, which holds for every page.
         by_flag = first.proxy != proxy_for(first.url("/"), None)
         proxy = own.proxy if own else first.proxy if by_flag else proxy_for(page.url, None)
-        if proxy not in self._clients:
-            client = http_client(
-                timeout_s=SCRAPE_TIMEOUT_S, proxy=proxy, ca_pem=target.ca_pem, insecure=target.insecure
-            )
-            self._clients[proxy] = self._stack.enter_context(client)
-        reader = PageReader(self._clients[proxy], page.url, headers, SCRAPE_TIMEOUT_S, target.models)
+        reader = PageReader(self._connections.through(proxy), page.url, headers, SCRAPE_TIMEOUT_S, target.models)
         return _Feed(public_url(page.url), reader, page.role, gpu, asked)
 
 
@@ -150,35 +141,10 @@ def scrape_pause(elapsed_s: float, quickest_s: float, cpu_s: float) -> float:
     return max(for_the_peaks, min(10 * quickest_s, 0.5), min(30 * cpu_s, 10.0))
 
 
-def changing_processes(name: str) -> Note:
-    return Note(
-        "changing_processes",
-        f"{name} answers from changing processes, as a load balancer does, so its figures are left out. "
-        "Give the metrics page of each replica instead.",
-    )
-
-
-def _read_all(feeds: Sequence[_Feed], timeout_s: float) -> dict[_Feed, Snapshot]:
-    """The pages that answer in time."""
-    answers = {}
-
-    def read(feed: _Feed) -> None:
-        with suppress(FetchError):
-            answers[feed] = feed.read()
-
-    threads = [threading.Thread(target=read, args=(feed,), daemon=True) for feed in feeds]
-    deadline = time.monotonic() + timeout_s
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
-    return dict(answers)
-
-
 def _gpu_logs(logs: dict[_Feed, PageLog]) -> dict[_Feed, PageLog]:
     """Those asked for, or else what the engines' own pages say of GPUs; never both, which would count them twice."""
     asked = {feed: log for feed, log in logs.items() if feed.gpu}
-    return asked or {feed: log for feed, log in logs.items() if log.readings().gpus}
+    return asked or {feed: log for feed, log in logs.items() if any(is_gpu(key) for key, _ in log.gauges)}
 
 
 def _figures(
@@ -191,7 +157,7 @@ def _figures(
     """Prefill and decode workers see the same requests, so with several roles only the GPUs have a total."""
     of_gpus, series = gpu_figures(list(gpus.values()), duration_s, output_tokens)
     of_engines, engine_series = engine_figures([] if by_role else list(engines.values()))
-    figures = in_order(of_engines, of_gpus)
+    figures = merged(of_engines, of_gpus)
     figures["scrapes"] = sum(len(log.times) for log in (engines | gpus).values())
     series |= engine_series
     if any(feed.role for feed in (*engines, *gpus)):
@@ -199,7 +165,7 @@ def _figures(
         for role in dict.fromkeys(feed.role or _NO_ROLE for feed in (*engines, *(feed for feed in gpus if feed.role))):
             own, own_series = engine_figures([engines[feed] for feed in engines if (feed.role or _NO_ROLE) == role])
             own_gpus, _ = gpu_figures([gpus[feed] for feed in gpus if feed.role == role], duration_s, output_tokens)
-            figures["roles"][role] = in_order(own, own_gpus)
+            figures["roles"][role] = merged(own, own_gpus)
             series |= {f"{role}.{name}": points for name, points in own_series.items() if by_role}
     return figures, series
 
@@ -217,7 +183,7 @@ def _page_warnings(feed: _Feed, log: PageLog, usable: bool) -> list[Note]:
             )
         )
     if log.times and not usable:
-        wanted = "a DCGM exporter" if feed.gpu else "vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or Triton"
+        wanted = "a DCGM exporter" if feed.gpu else ENGINE_NAMES
         message = f"{feed.name} has no metric of {wanted}. Check the URL, and that the server has its metrics on."
         warnings.append(Note("no_known_metrics", message))
     if log.restarts:

@@ -15,9 +15,10 @@ from infermeter._model.errors import InputError, MeasurementError
 from infermeter._model.note import Note
 from infermeter._model.observation import Query
 from infermeter._model.observe import Access, Window
+from infermeter._model.phrases import some
 from infermeter._model.secrets import public_url, scrub
 from infermeter._model.target import proxy_for, with_scheme
-from infermeter._telemetry.scraping.page import FetchError, fetch, with_login
+from infermeter._telemetry.fetch import FetchError, fetch
 
 MAX_ANSWER_BYTES = 256 << 20
 GIVE_UP_AFTER = 8  # failures in a row that show a store in trouble; more questions would only add to it
@@ -73,10 +74,10 @@ class Prometheus:
         url = with_scheme(url)
         parts = urlsplit(url)
         prefix = re.sub(r"(/api/v1(/query(_range)?)?|/graph)?/*$", "", parts.path, count=1)
-        self._base, self._own_query = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{prefix}", parts.query
+        self._base, self._own_query = f"{parts.scheme}://{parts.netloc}{prefix}", parts.query
         self._shown, self._discreet = public_url(url), discreet
         self._access, self._window = access, window
-        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **with_login(access.headers, url)}
+        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **access.headers}
         self._client = http_client(
             timeout_s=access.timeout_s,
             proxy=proxy_for(url, access.proxy),
@@ -102,11 +103,13 @@ class Prometheus:
         if isinstance(answer, _Failure):
             error = InputError if answer.code == "query_refused" else MeasurementError
             where = "Prometheus" if self._discreet else self._shown
-            raise error(f"Could not query {where}: {self._explain(answer)}. {_ADVICE[answer.code]}")
-        return self._record(ask, answer) or []
+            raise error(
+                f"Could not query {where}: {self._explain(answer.cause, answer.detail)}. {_ADVICE[answer.code]}"
+            )
+        return self._record(ask, answer)
 
-    def ask(self, asks: Sequence[Ask]) -> list[list[Row] | None]:
-        """None stands for a query that failed; `warnings` then says why."""
+    def ask(self, asks: Sequence[Ask]) -> list[list[Row]]:
+        """A query that failed gives no rows; `warnings` then says why."""
         return [self._record(ask, answer) for ask, answer in zip(asks, self._pool.map(self._send, asks), strict=True)]
 
     def warnings(self) -> list[Note]:
@@ -114,24 +117,26 @@ class Prometheus:
         for code, failures in self._failures.items():
             count = "1 query" if len(failures) == 1 else f"{len(failures)} queries"
             blank = _listed([purpose for purpose, _ in failures])
-            message = f"{count} got no answer: {self._explain(failures[0][1])}. Left blank: {blank}. {_ADVICE[code]}"
+            first = failures[0][1]
+            cause = self._explain(first.cause, first.detail)
+            message = f"{count} got no answer: {cause}. Left blank: {blank}. {_ADVICE[code]}"
             notes.append(Note(code, message))
         if self._partial:
-            said = self._explain(_Failure("", "a part of its data may be missing", next(iter(self._partial.values()))))
+            said = self._explain("a part of its data may be missing", next(iter(self._partial.values())))
             message = f"The store warns that its answers are partial: {said}. These may read too low: "
             notes.append(Note("partial_response", f"{message}{_listed(list(self._partial))}. Try again later."))
         return notes
 
-    def _explain(self, failure: _Failure) -> str:
-        detail = " ".join(scrub(failure.detail).split())[:300]
-        return f"{failure.cause} ({detail})" if detail and not self._discreet else failure.cause
+    def _explain(self, cause: str, detail: str) -> str:
+        detail = " ".join(scrub(detail).split())[:300]
+        return f"{cause} ({detail})" if detail and not self._discreet else cause
 
-    def _record(self, ask: Ask, answer: _Answer | _Failure) -> list[Row] | None:
+    def _record(self, ask: Ask, answer: _Answer | _Failure) -> list[Row]:
         step_s = self._window.step_s if ask.ranged else None
         if isinstance(answer, _Failure):
             self._failures.setdefault(answer.code, []).append((ask.purpose, answer))
             self.queries.append(Query(purpose=ask.purpose, promql=ask.promql, step_s=step_s, error=answer.cause))
-            return None
+            return []
         # Remarks on a query's style come as warnings too.
         remarks = [text for text in answer.warnings or [] if not text.startswith("PromQL info")]
         if remarks or answer.partial:
@@ -167,7 +172,8 @@ def _read_answer(status: int, body: bytes) -> _Answer | _Failure:
         answer = None
     if answer and answer.status == "success" and status == 200:
         return answer
-    said = answer.error if answer else "" if b"<" in body[:100] else body[:1000].decode(errors="replace")
+    plain_text = "" if b"<" in body[:100] else body[:1000].decode(errors="replace")
+    said = answer.error if answer else plain_text
     if status in (401, 403, 407):
         return _Failure("login_refused", f"the login was refused with HTTP {status}", said)
     if 300 <= status < 400:
@@ -186,5 +192,4 @@ def _read_answer(status: int, body: bytes) -> _Answer | _Failure:
 
 
 def _listed(purposes: list[str]) -> str:
-    names = list(dict.fromkeys(purposes))
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return some(list(dict.fromkeys(purposes)), most=8)

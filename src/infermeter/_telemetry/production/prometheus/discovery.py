@@ -1,5 +1,6 @@
 """Finds the replicas in Prometheus, the names that each one uses, and the GPUs and containers that are theirs."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,15 +8,25 @@ from typing import NamedTuple
 from infermeter._model.errors import InputError, MeasurementError, unknown
 from infermeter._model.note import Note
 from infermeter._model.observe import FleetFlags, Window, parse_label
-from infermeter._telemetry.catalogue import ENGINE_PREFIXES, GPU_IDENTITY, MODEL_LABELS, SOURCES, Matcher, is_gpu
+from infermeter._telemetry.catalogue import (
+    ENGINE_NAMES,
+    ENGINE_PREFIXES,
+    GPU_IDENTITY,
+    MODEL_LABELS,
+    SOURCES,
+    Labels,
+    Matcher,
+    Source,
+    is_gpu,
+    model_of,
+)
 from infermeter._telemetry.production.fleet import ONLY_POOL
 from infermeter._telemetry.production.prometheus.client import Ask, Prometheus, Row
 from infermeter._telemetry.production.prometheus.promql import any_of, by, duration, parse_matchers, selector
-from infermeter._telemetry.readings import Readings, in_natural_order
-from infermeter._telemetry.scraping.page import Labels, model_of
+from infermeter._telemetry.readings import Readings
 
 CONTAINER_MEMORY = "container_memory_gib"
-NO_POOL = "unlabelled"
+_NO_POOL = "unlabelled"
 # Series that differ in one of these come from different places, or were collected twice.
 _PLACES = ("cluster", "namespace", "job", "prometheus_replica")
 
@@ -28,22 +39,27 @@ class Selection(NamedTuple):
 
 
 def parse_selection(flags: FleetFlags) -> Selection:
-    gpu_labels = [parse_label(name, "--gpu-label") for name in flags.get("gpu_label", "_").split("=", 1)]
+    names = flags["gpu_label"].split("=", 1) if "gpu_label" in flags else []
+    gpu_labels = [parse_label(name, "--gpu-label") for name in names]
     return Selection(
         parse_matchers(flags.get("match", [])),
         parse_label(flags.get("replica_label", "instance"), "--replica-label"),
         parse_label(flags["pool_label"], "--pool-label") if "pool_label" in flags else "",
-        (gpu_labels[0], gpu_labels[-1]) if "gpu_label" in flags else None,
+        (gpu_labels[0], gpu_labels[-1]) if gpu_labels else None,
     )
 
 
 @dataclass
 class Replica:
     readings: Readings
-    metrics: dict[str, float] = field(default_factory=dict)  # how many series it has of each
+    series: Counter[str] = field(default_factory=Counter)  # how many it has of each metric
     labels: dict[str, set[str]] = field(default_factory=dict)
 
-    def note(self, labels: Labels) -> None:
+    def series_of(self, source: Source) -> int:
+        """Buckets are many, so they were not listed; a histogram's count stands for them."""
+        return self.series[source.metric.removesuffix("_bucket") + "_count" if source.part == "le" else source.metric]
+
+    def add_labels(self, labels: Labels) -> None:
         for name, value in labels.items():
             self.labels.setdefault(name, set()).add(value)
 
@@ -75,13 +91,15 @@ class Join:
 
 
 class Discovery:
+    """Asks its two queries when it is made."""
+
     def __init__(self, store: Prometheus, selection: Selection, window: Window) -> None:
         self.selection, self._store, self._span = selection, store, duration(window.duration_s)
         self.labels = tuple(filter(None, (selection.replica_label, selection.pool_label)))
         self.warnings: list[Note] = []
         self._replicas: dict[tuple[str, ...], Replica] = {}
         self._discover(window)
-        self.replicas = list(self._replicas.values())
+        self.replicas = [replica for _, replica in sorted(self._replicas.items())]
         self.gpus = self._join_gpus()
         self.containers = Join(self.replicas, "pod", "pod")
         self._name()
@@ -112,8 +130,8 @@ class Discovery:
                 self._replicas.setdefault(self._key(row.metric), Replica(Readings()))
         for row in rows:
             if (replica := self.owner(row.metric)) and (name := row.metric.pop("__name__", "")):
-                replica.metrics[name] = replica.metrics.get(name, 0) + row.value[1]
-                replica.note(row.metric)
+                replica.series[name] += int(row.value[1])
+                replica.add_labels(row.metric)
         if not self._replicas and any(row.metric.get("__name__") in known for row in rows):
             raise self._no_such_label("--replica-label", selection.replica_label)
         if not self._replicas:
@@ -130,15 +148,15 @@ class Discovery:
         span = " to ".join(window.moment(at).isoformat(timespec="seconds") for at in (0, window.duration_s))
         if self.selection.matchers and self._store.ask([Ask("any engine", f"count({self._engine_series([])})")])[0]:
             return f"Engines have series from {span}, but no data passes --match. Check its labels and values."
-        partial = " The store also warns that its answer is partial." * bool(self._store.warnings())
+        partial = " The store also warns that its answer is partial." if self._store.warnings() else ""
         return (
-            f"The window is empty: there is no data of vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or Triton from "
-            f"{span}. Check the times and their zone, the store's retention, and that it scrapes the engines.{partial}"
+            f"The window is empty: there is no data of {ENGINE_NAMES} from {span}. "
+            f"Check the times and their zone, the store's retention, and that it scrapes the engines.{partial}"
         )
 
     def _no_such_label(self, flag: str, label: str) -> InputError:
         (rows,) = self._store.ask([Ask("labels", f"topk(1, {self._engine_series(self.selection.matchers)})")])
-        names = {name for row in rows or [] for name in row.metric} - {"__name__"}
+        names = {name for row in rows for name in row.metric} - {"__name__"}
         return InputError(f"No engine's series has the label of {flag}. {unknown('label', label, sorted(names))}")
 
     def _join_gpus(self) -> Join:
@@ -149,7 +167,7 @@ class Discovery:
         names = Matcher("__name__", "=~", any_of(source.metric for signal, source in SOURCES if is_gpu(signal)))
         labels = ("__name__", *(name for join in joins for name in join.labels), "modelName", selection.pool_label)
         each = by("max", (*labels, *GPU_IDENTITY), f"last_over_time({selector('', [names])}[{self._span}])")
-        rows = self._store.ask([Ask("GPUs", by("count", labels, each))])[0] or []
+        (rows,) = self._store.ask([Ask("GPUs", by("count", labels, each))])
         join = max(joins, key=lambda join: sum(row.value[1] for row in rows if join.candidates(row.metric)))
         for row in rows:
             if replica := join.owner(row.metric):
@@ -167,9 +185,10 @@ class Discovery:
 
     def _add_gpus(self, replica: Replica, row: Row) -> None:
         name = row.metric.get("__name__", "")
-        replica.metrics[name] = replica.metrics.get(name, 0) + row.value[1]
-        replica.note({key: row.metric[key] for key in ("modelName",) if key in row.metric})
-        replica.readings.gpus = max(replica.readings.gpus or 0, int(replica.metrics[name]))
+        replica.series[name] += int(row.value[1])
+        if "modelName" in row.metric:
+            replica.add_labels({"modelName": row.metric["modelName"]})
+        replica.readings.gpus = max(replica.readings.gpus or 0, replica.series[name])
         replica.readings.gpu_model = ", ".join(sorted(replica.labels.get("modelName", ()))) or None
         if (pool_label := self.selection.pool_label) in row.metric:  # such as the GPU's model
             replica.labels.setdefault(pool_label, {row.metric[pool_label]})
@@ -183,15 +202,12 @@ class Discovery:
             readings = replica.readings
             readings.model = model_of({name: ", ".join(sorted(values)) for name, values in replica.labels.items()})
             readings.pool = (
-                min(replica.labels.get(pool_label, {NO_POOL})) if pool_label else readings.model or ONLY_POOL
+                min(replica.labels.get(pool_label, {_NO_POOL})) if pool_label else readings.model or ONLY_POOL
             )
             readings.name = key[0] if unique else f"{readings.pool}/{key[0]}"
-        self.replicas.sort(key=lambda replica: in_natural_order(replica.readings))
 
 
 def _choose_sources(replica: Replica) -> None:
     for signal, source in SOURCES:
-        # Buckets are many, so they were not listed; a histogram's count stands for them.
-        listed = source.metric.removesuffix("_bucket") + "_count" if source.part == "le" else source.metric
-        if listed in replica.metrics or (signal == CONTAINER_MEMORY and "pod" in replica.labels):
+        if replica.series_of(source) or (signal == CONTAINER_MEMORY and "pod" in replica.labels):
             replica.readings.sources.setdefault(signal, source)

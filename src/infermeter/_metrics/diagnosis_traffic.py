@@ -1,3 +1,0 @@
-from infermeter._metrics.foreign_traffic import foreign_traffic
-
-__all__ = ["foreign_traffic"]
