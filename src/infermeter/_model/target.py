@@ -96,10 +96,6 @@ class Dialect(Struct, frozen=True, kw_only=True):
     stream_options: bool = True
     details: dict[str, Any] = {}  # what else an API needs to know of the model
 
-    @property
-    def length_fields(self) -> tuple[str]:
-        return (self.length_field,)
-
 
 class Endpoint(Struct, frozen=True, kw_only=True):
     """One server's address, taken apart."""

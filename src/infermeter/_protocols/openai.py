@@ -200,7 +200,7 @@ def _body(call: Call, prompt: dict[str, Any]) -> Encoded:
     dialect, wanted = call.target.dialect, call.request.output_tokens
     body = {"model": call.model, **prompt, "stream": call.target.stream}
     if wanted is not None:
-        body |= dict.fromkeys(dialect.length_fields, wanted)
+        body[dialect.length_field] = wanted
         if dialect.ignore_eos:
             body["ignore_eos"] = True
     if call.target.stream and dialect.stream_options:

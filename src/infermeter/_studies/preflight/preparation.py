@@ -26,19 +26,18 @@ class Preparation:
 
     def __init__(self, target: Target, workloads: Iterable[WorkloadSpec]) -> None:
         self.target = target
-        self.tensors = target.is_tensor
         self._specs = {_key(spec): spec for spec in workloads}
         self._texts: dict[bytes, Source] = {}
         self._tensors: dict[bytes, TensorSource] = {}
         self._calibrations: dict[bytes, Calibration] = {}
         self._sent: Counter[bytes] = Counter()
-        if not self.tensors:
+        if not target.is_tensor:
             self._texts = {key: open_source(spec, target.api) for key, spec in self._specs.items()}
 
     def run(
         self, session: Session, before_trial: Callable[[Request], None] | None, spend: Callable[[int, int], None]
     ) -> None:
-        if self.tensors:
+        if self.target.is_tensor:
             self._describe_model(session)
         else:
             with closing(Probe(self.target, session.listener)) as probe:
@@ -47,15 +46,12 @@ class Preparation:
                 self._probe(session, probe)
         sources = self._tensors or self._texts
         session.warn(*(note for source in sources.values() for note in source.warnings))
-        described = [
-            source.describe() | ({} if self.tensors else {"calibration": msgspec.to_builtins(self._calibrations[key])})
-            for key, source in sources.items()
-        ]
+        described = [source.describe() | self._calibration(key) for key, source in sources.items()]
         session.note(workload=described[0] if len(described) == 1 else {"workloads": described})
 
     def workload(self, spec: Spec, seed: int) -> Workload:
         key, extent = _key(spec.workload), spec.extent.settled(spec.load)
-        if self.tensors:
+        if self.target.is_tensor:
             return self._tensors[key].workload(seed)
         warmups = extent.warmup_requests or (2**31 if extent.warmup_s else 0)
         return self._texts[key].workload(seed, self._calibrations[key], warmups=warmups)
@@ -64,11 +60,16 @@ class Preparation:
         """Counts these conversations as sent, and warns once a dataset's rows have come round again."""
         key = _key(spec.workload)
         self._sent[key] += conversations
-        return None if self.tensors else self._texts[key].reuse_warning(self._sent[key])
+        return None if self.target.is_tensor else self._texts[key].reuse_warning(self._sent[key])
 
     def settled(self, spec: Spec) -> Spec:
         """The spec with what only the server could tell, such as the shapes of its tensors."""
-        return structs.replace(spec, workload=self._tensors[_key(spec.workload)].spec) if self.tensors else spec
+        if not self.target.is_tensor:
+            return spec
+        return structs.replace(spec, workload=self._tensors[_key(spec.workload)].spec)
+
+    def _calibration(self, key: bytes) -> dict[str, object]:
+        return {"calibration": msgspec.to_builtins(self._calibrations[key])} if key in self._calibrations else {}
 
     def _describe_model(self, session: Session) -> None:
         self.target = kserve.discover(self.target, session.listener)
