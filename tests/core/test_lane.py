@@ -1,6 +1,7 @@
 """The fast lane takes only what the general reader would count as one chunk of the same text."""
 
 import socket
+import sys
 import time
 from array import array
 
@@ -131,3 +132,14 @@ def test_merged_chunks_are_taken_all_or_none(texts, other):
     taken = lane.take_several(b"".join(map(framed, bodies)), 5000)
     expected = [] if other else texts
     assert (taken, list(lane.chunk_us), lane.characters) == (len(expected), [5] * len(expected), len("".join(expected)))
+
+
+@pytest.mark.skipif(not lanes.COMPILED, reason="not built")
+def test_the_compiled_reader_leaks_nothing(wire):
+    lane, reads = open_lane(wire[0]), [framed(body) for body in (delta(content="a"), delta(content="中"), DONE)]
+    blocks, references = sys.getallocatedblocks(), sys.getrefcount(lane.chunk_us)
+    for data in reads * 5000:
+        offer(lanes.read_lanes, wire, lane, data)
+    gained = sys.getrefcount(lane.chunk_us) - references
+    assert (lane.chunks, gained) == (10_000, 0)
+    assert sys.getallocatedblocks() - blocks < 2500
