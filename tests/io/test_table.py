@@ -49,6 +49,8 @@ def test_a_table_reads_the_same_however_it_was_saved(opened, text, line):
         ("My list, second try\nid,prompt", 1),
         ("Exported,2024-05-10\nid,prompt", 1),
         ("Text,mine\nid,prompt,question", 1),
+        ("My list\nprompt\nhello", 1),
+        ("ask\nhello\ntext", None),
         ("ask,kind\nhello,text", None),
         ("ask, kind\nhello, text", None),
         ("ask;kind\n\nWhy?;code\n\nhello;text", None),

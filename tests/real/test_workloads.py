@@ -4,7 +4,7 @@ import pytest
 
 from tests.real import servers
 
-SHORT = ("--output-tokens", 1, "--requests", 3, "--json")
+SHORT = ("--output-tokens", 1, "--requests", 3, "--seed", 1, "--json")
 
 
 @pytest.fixture

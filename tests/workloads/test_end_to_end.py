@@ -8,7 +8,8 @@ from infermeter._workloads.words import COMMON_WORDS
 from tests.mock import Mock, tokens
 from tests.workloads.making import common_words, write_lines, write_tokenizer
 
-BARE = ("--model", "m", "--no-probe", "--warmup", 0, "--json")
+UNSEEDED = ("--model", "m", "--no-probe", "--warmup", 0, "--json")
+BARE = (*UNSEEDED, "--seed", 1)
 
 
 def prompt(post):
@@ -20,8 +21,8 @@ def test_the_server_counts_the_lengths_asked_for_with_nothing_downloaded(cli):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(cli.folder / "cache")}
     with Mock(lambda post: tokens(1, prompt=len(tokenizer.encode(f"user\n{prompt(post)}")))) as mock:
         for flags in (("--tokenizer", "tokenizer.json"), ()):
-            words = ("--input-tokens", "1,128,8192", "--output-tokens", 1, "--requests", 5, "--json", *flags)
-            ran = cli("run", mock.url, "--model", "my-model", *words, env=offline)
+            words = ("--input-tokens", "1,128,8192", "--output-tokens", 1, "--requests", 5, "--seed", 1, *flags)
+            ran = cli("run", mock.url, "--model", "my-model", "--json", *words, env=offline)
             seen = {p["workload"]["input_tokens"]: p["metrics"]["input_tokens"] for p in ran.result["points"]}
             assert {asked: (own["min"], own["max"]) for asked, own in seen.items()} == {
                 1: (4, 4),  # BOS, the template's two tokens and one word
@@ -43,7 +44,7 @@ def test_the_servers_count_is_reported_beside_the_one_asked_for(cli):
 def test_no_level_or_run_replays_another_unless_the_seed_is_given(cli):
     def sent(*flags):
         with Mock() as mock:
-            ran = cli("run", mock.url, *BARE, "--concurrency", "1,2", "--requests", 4, "--output-tokens", 1, *flags)
+            ran = cli("run", mock.url, *UNSEEDED, "--concurrency", "1,2", "--requests", 4, "--output-tokens", 1, *flags)
         return ran.result["seed"], sorted(map(prompt, mock.posts))
 
     (seed, first), (_, second) = sent(), sent()

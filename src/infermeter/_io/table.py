@@ -140,6 +140,7 @@ class _Candidate(NamedTuple):
     width: int  # up to its last filled cell
     known: int  # how many expected names it has
     only_names: bool
+    one_word: bool
     spaced: bool  # after the delimiter, as in prose
 
 
@@ -169,7 +170,8 @@ def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[
         for cells in map(_trimmed, reader):
             known = len(wanted.intersection(column_name(cell) for cell in cells if len(cell) < 1000))
             only_names = all(_NAME.fullmatch(cell) for cell in cells if cell)
-            yield _Candidate(line, delimiter, len(cells), known, only_names, f"{delimiter} " in lines[line])
+            one_word = len(cells) == 1 and cells[0].isidentifier()
+            yield _Candidate(line, delimiter, len(cells), known, only_names, one_word, f"{delimiter} " in lines[line])
             line = reader.line_num
 
 
@@ -179,8 +181,9 @@ def _may_be_title(above: _Candidate, row: _Candidate) -> bool:
 
 def _is_data(row: _Candidate, above: _Candidate) -> bool:
     """Such as `Why?,text` under `ask,kind`, a header of unknown names."""
-    alike = above.line < row.line and above.delimiter == row.delimiter and above.width == row.width > 1
-    return alike and row.known == 1 and not (row.only_names and _may_be_title(above, row))
+    if row.known > 1 or above.line >= row.line or (above.delimiter, above.width) != (row.delimiter, row.width):
+        return False
+    return above.one_word if row.width == 1 else not (row.only_names and _may_be_title(above, row))
 
 
 def _displaces(row: _Candidate, above: _Candidate) -> bool:

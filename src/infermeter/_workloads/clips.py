@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
+from os.path import expanduser
 from pathlib import Path
 
 from infermeter._io.compressed import decode
@@ -37,7 +38,7 @@ class Clips:
 
 
 def _expand(name: str) -> Iterator[str]:
-    if not (name and (folder := Path(name).expanduser()).is_dir()):
+    if not (name and (folder := Path(expanduser(name))).is_dir()):
         yield name
         return
     files = sorted(path for path in folder.rglob("*") if not path.name.startswith(".") and path.is_file())

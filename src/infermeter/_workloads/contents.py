@@ -13,11 +13,13 @@ from infermeter._model.lengths import parse_lengths
 from infermeter._model.note import Note
 from infermeter._model.request import Workload
 from infermeter._model.workload import TEXT_APIS, WorkloadSpec
-from infermeter._workloads.dataset import Dataset, Library, fitting, read_library
+from infermeter._workloads.datasets.library import Library, fitting, read_library
+from infermeter._workloads.datasets.workload import Dataset
 from infermeter._workloads.hub import local_path
 from infermeter._workloads.setting import Setting
 from infermeter._workloads.synthetic import Synthetic
-from infermeter._workloads.trace import Recording, Trace, read_trace
+from infermeter._workloads.traces.recording import Recording, read_trace
+from infermeter._workloads.traces.workload import Trace
 
 T = TypeVar("T")
 _RARE = 0.001  # a share of drawn lengths that is not worth a warning

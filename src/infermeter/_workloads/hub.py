@@ -1,5 +1,6 @@
 """One file from the Hugging Face Hub, fetched only where the user named it."""
 
+from os.path import expanduser
 from pathlib import Path
 
 from infermeter._model import secrets
@@ -36,7 +37,7 @@ def _cause(error: Exception, file: str, revision: str | None) -> str:
 def local_path(name: str, flag: str) -> Path:
     """A local file as it is; hf://datasets/OWNER/NAME[@REVISION]/FILE through the Hub's cache."""
     if not name.startswith("hf:"):
-        return Path(name).expanduser()
+        return Path(expanduser(name))
     from huggingface_hub import parse_hf_uri
 
     advice = "Write it as hf://datasets/OWNER/NAME/FILE."

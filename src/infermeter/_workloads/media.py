@@ -5,6 +5,7 @@ import re
 import struct
 import zlib
 from base64 import b64encode
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ def open_sound(name: str) -> Media:
 
 def _from_file(name: str, kind: str, types: dict[bytes, str], otherwise: str) -> Media:
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with Path(expanduser(name)).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"--{kind} {name}: {error.strerror}. Give a file, or {otherwise}.") from None

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import product
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,7 +69,7 @@ def vocabulary(tokenizer: str | None) -> Vocabulary:
 def _load(name: str) -> "CompiledTokenizer":
     from tokenizers import Tokenizer  # slow to import
 
-    path = Path(name).expanduser()
+    path = Path(expanduser(name))
     if not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((".json", ".model")):
         path = download(name, "tokenizer.json", "model", f"--tokenizer {name} is no local file")
     elif path.is_dir():

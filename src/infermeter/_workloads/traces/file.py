@@ -31,7 +31,7 @@ from infermeter._workloads.rows import (
     token_count,
     where,
 )
-from infermeter._workloads.timestamps import Dates
+from infermeter._workloads.traces.timestamps import Dates
 
 T = TypeVar("T")
 _TIMES = ("timestamp", "time", "arrival_time", "arrived_at", "offset", "start_time")
@@ -196,8 +196,8 @@ class TraceFile:
         self.hash_counts.append(len(ids))
 
     def _read_records(self, rows: Iterator[Row]) -> None:
-        """Each request at the time that it was due; the measurements of a sweep follow one another."""
-        self.format, self.time_unit = "infermeter", "us"
+        """Each request at the microsecond when it was due; the measurements of a sweep follow one another."""
+        self.format = "infermeter"
         measurement, start, latest = None, 0, 0
         for place, row in rows:
             try:

@@ -1,0 +1,1 @@
+"""Recorded traffic: file.py reads it, recording.py settles its units, workload.py replays it."""
