@@ -12,7 +12,7 @@ LAUNCHER = 'echo $$ >> pids; while [ -e hold ] && [ $(wc -l < pids) = 4 ]; do sl
 
 def test_a_study_of_llama_cpp_with_a_failure_an_interruption_and_a_resume(cli):
     program = ["sh", "-c", LAUNCHER, str(servers.llama_binary())]
-    engine = {"preset": "llama.cpp", "program": program, "args": ["-c", 2048, "-t", 2]}
+    engine = {"preset": "llama.cpp", "program": program, "args": ["-c", 2048, "-t", 1]}
     study = {
         "model": str(servers.gguf()),
         "engines": [engine | {"space": {"serving_capacity": [1, 2], "batched_tokens": [32, 256]}}],
