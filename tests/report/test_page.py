@@ -132,6 +132,13 @@ def test_a_plan_sets_one_replica_beside_the_points_of_one():
     assert [dot.x for dot in predicted.dots] == [plan.points[0].figure("output_tps") / 4]
 
 
+def test_a_plan_is_not_set_beside_points_that_lack_the_figure(page):
+    plan = kinds()["plan"]
+    typed_in = [replace(one, metrics={"output_tps": 9.0, "ttft_ms": {"mean": 5.0}}) for one in plan.fitted_on]
+    text = page(replace(plan, fitted_on=typed_in)).text
+    assert "TTFT mean against throughput" in text and "Speed per user against" not in text
+
+
 def test_single_points_are_overlaid_as_whole_distributions():
     drawn = list(sweep_charts(curves(kinds()["cohorts"])))
     assert not any(one.title.endswith("by load") for one in drawn)

@@ -100,7 +100,8 @@ def _sections(result: Result) -> Iterator[Section]:
     elif len(points) == 1 and not result.capacity:
         yield Section("Figures", tables=brief)
         if result.fitted_on:
-            yield Section("Beside the points that the model was fitted on", list(sweep_charts(curves(result))))
+            both = [chart for chart in sweep_charts(curves(result)) if sum(bool(line.dots) for line in chart.lines) > 1]
+            yield Section("Beside the points that the model was fitted on", both)
         yield from _point_sections(points[0])
     else:
         level = result.capacity and result.capacity.level

@@ -13,10 +13,10 @@ from infermeter._report.tables import tables
 
 
 def result_markdown(result: Result) -> str:
-    title = ": ".join(filter(None, [f"infermeter {result.job}", subject(result)]))
     tag = "" if result.kind == "measured" else f" ({result.kind})"  # a table may be copied alone
     blocks = [
-        f"## {markdown_text(title)} ({result.kind})",
+        f"## infermeter {markdown_text(result.job)} ({result.kind})",
+        markdown_text(subject(result)),
         *map(markdown_text, answers(result)),
         " ".join(f"{markdown_cell(verdict)}." for verdict in verdicts(result)),
         "\n".join(

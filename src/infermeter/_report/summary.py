@@ -83,7 +83,7 @@ def headlines(result: Result) -> list[Headline]:
     point = next((point for point in points if point.knee), None) or _best(points, rate)
     found = []
     if len(result.points) > 1:
-        where = "Capacity" if result.capacity else "The knee" if point.knee else "Highest throughput at"
+        where = "Capacity" if result.capacity else "The knee" if point.knee else "The peak"
         unit = "requests/s" if point.load.shape == "rate" else point.load.shape
         found.append(Headline(names.level(point), unit, where))
     found.append(Headline(number(point.metrics[rate]), figures.rate_unit(rate).removeprefix("output "), "Throughput"))

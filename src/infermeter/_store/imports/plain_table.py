@@ -140,7 +140,7 @@ def _parts(table: Table, row: Row, columns: dict[int, _Column]) -> dict[str, dic
 def _run(table: Table, row: Row, columns: dict[int, _Column]) -> Run:
     parts = _parts(table, row, columns)
     texts, numbers, metrics = parts["text"], parts["number"], parts["metrics"]
-    shapes = [shape for shape in SHAPES if shape in numbers or shape == texts.get("load.shape")]
+    shapes = [shape for shape in SHAPES if shape in numbers or shape == texts.get("load.shape", "").lower()]
     if len(shapes) != 1:
         stated = f"both {' and '.join(shapes)}" if shapes else "no load"
         raise InputError(f"{table.path}, line {row[0]} gives {stated}. Give one of concurrency, rate or burst.")
