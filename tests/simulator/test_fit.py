@@ -127,7 +127,7 @@ def test_records_are_played_at_their_own_times():
     ]
     case = with_records(make_case(point, warmed=True, usual_input_tokens=1), records)
     profile = Profile(max_seqs=1, step_ms=10, sequence_ms=0, prefill_ms=0)
-    assert case.replay(profile, 0).figures(profile, ["ttft_ms.mean"]) == [pytest.approx((70 + 10) / 2)]
+    assert case.replay(profile, 0).figures(profile, ["ttft_ms.mean"]) == pytest.approx([(70 + 10) / 2])
 
 
 def test_one_point_gives_a_model_that_names_the_next_measurement(tmp_path):
@@ -163,6 +163,22 @@ def test_a_throughput_that_the_latencies_rule_out_is_named(tmp_path, output_tps)
 def test_figures_that_agree_draw_no_warning_even_if_requests_queue(tmp_path):
     points = [typed(output_tps=720, ttft_ms=50, tpot_ms=10), typed(32, output_tps=740, tpot_ms=10)]
     assert not notes(fitted(tmp_path, points, job="import")).keys() & {"figures_disagree", "no_tpot"}
+
+
+def test_a_flat_throughput_with_a_growing_ttft_is_a_limit_even_if_the_figures_are_rough(tmp_path):
+    points = [typed(level, output_tps=500, ttft_ms=ttft_ms, tpot_ms=10) for level, ttft_ms in ((16, 450), (32, 1400))]
+    model = fitted(tmp_path, points, job="import")
+    assert model.limit and 5 <= model.peak_running <= 11  # five decode on average
+    assert "--concurrency 1,2" in notes(model)["too_little_data"]  # a higher level would only queue more
+
+
+def test_three_waves_of_a_long_queue_stand_for_all():
+    point = measure(SERVER, concurrency=300, requests=4500, warmup=0, **LENGTHS)
+    case = make_case(point, warmed=False, usual_input_tokens=1)
+    replay = case.replay(SERVER, 0)
+    assert replay.log.prefill.sum() < 2100 * LENGTHS["input_tokens"]
+    keys = ["output_tps", "ttft_ms.mean", "e2e_ms.p50", "tpot_ms.mean"]
+    assert replay.figures(SERVER, keys) == pytest.approx([point.figure(key) for key in keys], rel=0.02)
 
 
 def test_a_ttft_alone_leaves_decoding_a_guess(tmp_path):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypedDict
 from msgspec import Meta, Struct, structs
 
 from infermeter._model.errors import InputError
-from infermeter._model.units import parse_count, parse_number
+from infermeter._model.units import flag_name, parse_count, parse_number
 
 MAX_COUNT = 10**12
 MAX_MS = 10**7
@@ -78,7 +78,7 @@ def parse_profile(flags: ProfileFlags, base: Profile) -> Profile:
     gpus = parse_count(changes.pop("tensor_parallel", 1), "--tensor-parallel")
     prefix_cache = not changes.pop("no_prefix_cache", not base.prefix_cache)
     for name, value in changes.items():
-        flag, timed = f"--{name.replace('_', '-')}", name.endswith("_ms")
+        flag, timed = flag_name(name), name.endswith("_ms")
         limit = MAX_MS if timed else MAX_COUNT
         if parse_number(value, flag, whole=not timed, zero=timed) > limit:
             raise InputError(f"{flag} {value} is past the limit of {limit:,}.")

@@ -14,7 +14,7 @@ from infermeter._model.request import Request, Workload
 from infermeter._model.result import Point
 from infermeter._simulator.lengths import Listed, Varied
 from infermeter._simulator.play import play
-from infermeter._simulator.replay import Replay, runs_needed
+from infermeter._simulator.replay import PLAYED_WAVES, Replay, runs_needed
 from infermeter._simulator.replica import Floats
 
 USUAL_WAVES = 10  # requests per seat of a closed loop, where a point does not say
@@ -23,8 +23,14 @@ _USUAL_ARRIVALS = 400
 _TEMPLATE_SHARE = 0.05
 
 # How closely a figure can be expected to match, as a deviation of its logarithm.
-_TOLERANCE = {"output_tps": 0.02, "request_rps": 0.02, "tpot_ms": 0.01, "decode_tps": 0.01, "e2e_ms": 0.02}
-_TOLERANCE["ttft_ms"] = 0.05
+_TOLERANCE = {
+    "output_tps": 0.02,
+    "request_rps": 0.02,
+    "tpot_ms": 0.01,
+    "decode_tps": 0.01,
+    "e2e_ms": 0.02,
+    "ttft_ms": 0.05,
+}
 _STATISTICS = {"mean": 1, "p50": 1.5, "p90": 3, "p95": 3, "p99": 5}
 
 
@@ -45,9 +51,12 @@ class Case(Struct, frozen=True, eq=False, kw_only=True):
     def tolerances(self) -> list[float]:
         """The statistics of one metric share one vote."""
         keys = [key.partition(".") for key in self.figures]
-        counts = Counter(metric for metric, _, _ in keys)
+        votes = Counter(metric for metric, _, _ in keys)
         looseness = 1 if self.closed else 2 if self.script else 3
-        return [looseness * _TOLERANCE[m] * _STATISTICS.get(s, 1) * math.sqrt(counts[m]) for m, _, s in keys]
+        return [
+            looseness * _TOLERANCE[metric] * _STATISTICS.get(statistic, 1) * math.sqrt(votes[metric])
+            for metric, _, statistic in keys
+        ]
 
     @property
     def closed(self) -> bool:
@@ -56,34 +65,79 @@ class Case(Struct, frozen=True, eq=False, kw_only=True):
     @property
     def step_ms(self) -> float:
         """A rough time per output token, from whichever figure there is."""
-        seats = self.load.level or 1 if self.closed else 1
-        for metric in ("tpot_ms", "decode_tps", "e2e_ms", "output_tps", "request_rps"):
-            if value := next((value for key, value in self.figures.items() if key.startswith(metric)), None):
-                per_reply = self.output_tokens if metric in ("e2e_ms", "request_rps") else 1
-                sharing = 1 if metric == "decode_tps" else seats
-                return (value if metric.endswith("_ms") else 1000 * sharing / value) / per_reply
+        seats = (self.load.level or 1) if self.closed else 1
+        if tpot_ms := self._typical("tpot_ms"):
+            return tpot_ms
+        if decode_tps := self._typical("decode_tps"):
+            return 1000 / decode_tps
+        if e2e_ms := self._typical("e2e_ms"):
+            return e2e_ms / self.output_tokens
+        if self.output_tps:
+            return 1000 * seats / self.output_tps
         return min(self.figures.values())
+
+    @property
+    def output_tps(self) -> float:
+        """0 if the point does not say."""
+        return self.point.figure("output_tps") or (self.point.figure("request_rps") or 0) * self.output_tokens
+
+    @property
+    def decoding(self) -> float | None:
+        """How many sequences were decoding on average, by Little's law."""
+        tpot_ms, ttft_ms, e2e_ms = (self.figures.get(f"{name}_ms.mean") for name in ("tpot", "ttft", "e2e"))
+        seats = self.load.level if self.load.shape == "concurrency" else None
+        if tpot_ms and self.output_tps:
+            return self.output_tps * tpot_ms / 1000
+        if seats and ttft_ms and (tpot_ms or e2e_ms):
+            e2e_ms = e2e_ms or ttft_ms + (tpot_ms or 0) * (self.output_tokens - 1)
+            return max(0, seats * (1 - ttft_ms / e2e_ms))
+        return None
+
+    @property
+    def queued(self) -> bool:
+        """Whether most of a closed loop's requests were waiting for their first token."""
+        seats = self.load.level or 1
+        if self.load.shape != "concurrency" or (self.extent.requests or 0) < 2 * seats:
+            return False
+        if self.decoding is not None:
+            return self.decoding < seats / 2
+        return self.output_tps / self.output_tokens * self._typical("ttft_ms") / 1000 > seats / 2
 
     def replay(self, profile: Profile, spread: float, seed: int = 0) -> Replay:
         """`spread` is that of the lengths where the point does not state it."""
         workload: Workload | None = self.script
         if workload is None:
-            cached = round(self.cached_share * self.input_tokens)
             request = Request(input_tokens=round(self.input_tokens), output_tokens=round(self.output_tokens))
-            spreads = (spread if stated is None else stated for stated in (self.input_spread, self.output_spread))
-            workload = Varied(Listed([request]), next(spreads), next(spreads), seed, cached)
-        played = play(profile, Pacer(self.load, self.extent, seed, workload), workload)
-        return Replay(played, profile, closed=self.closed, unmeasured=self.unmeasured)
+            cached = round(self.cached_share * self.input_tokens)
+            workload = Varied(Listed([request]), *self._spreads(spread), seed, cached)
+        extent, skipped_waves = self.extent, 0.0
+        seats, requests = round(self.load.level or 1), extent.requests or 0
+        if self.queued and requests > max(_MOST_REQUESTS, PLAYED_WAVES * seats):
+            wave = max(seats, _MOST_REQUESTS // PLAYED_WAVES)
+            extent = structs.replace(extent, requests=PLAYED_WAVES * wave)
+            skipped_waves = requests / wave - PLAYED_WAVES
+        played = play(profile, Pacer(self.load, extent, seed, workload), workload)
+        return Replay(played, profile, closed=self.closed, unmeasured=self.unmeasured, skipped_waves=skipped_waves)
 
     def expected(self, profile: Profile, spread: float, first: Replay, requests: int) -> Floats | None:
         """Its figures averaged over `first` and more runs, about `requests` in all; None if any is refused."""
-        alike = self.script or (self.closed and not (self.input_spread or self.output_spread or spread))
+        alike = self.script or (self.closed and not any(self._spreads(spread)))
         seeds = range(1, 1 if alike else runs_needed(self.extent.requests or 1, requests))
         replays = [first, *(self.replay(profile, spread, seed) for seed in seeds)]
         if not all(replay.complete for replay in replays):
             return None
-        figures: Floats = np.mean([replay.figures(profile, list(self.figures)) for replay in replays], axis=0)
-        return np.maximum(figures, 1e-9)
+        figures: Floats = np.mean([replay.figures(profile, self.figures) for replay in replays], axis=0)
+        return figures
+
+    def _spreads(self, usual: float) -> tuple[float, float]:
+        return (
+            usual if self.input_spread is None else self.input_spread,
+            usual if self.output_spread is None else self.output_spread,
+        )
+
+    def _typical(self, metric: str) -> float:
+        """The mean, or else the lowest percentile that the point has; 0 if it has none."""
+        return next((value for key, value in self.figures.items() if key.startswith(metric)), 0)
 
 
 def make_case(point: Point, *, warmed: bool, usual_input_tokens: float, pauses: bool = False) -> Case | None:

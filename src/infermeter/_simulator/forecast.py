@@ -1,5 +1,6 @@
 """A fitted model's prediction of one point, with an interval for every figure."""
 
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -45,19 +46,26 @@ def forecast(model: Fitted, spec: Spec, source: Source) -> Forecast:
         return simulate(run := structs.replace(spec, repeat=repeat), server, workload_for(model, source, run))
 
     runs = [quick(0)]
-    typical = worst = best = 0
     if not any(job.error for job in runs[0].jobs):
         runs += map(quick, range(1, runs_needed(len(runs[0].jobs), _LUCK_REQUESTS)))
-        replays = [Replay(run, profile, closed=False) for run in runs]
-        if all(replay.complete for replay in replays):
-            luck = np.log(np.maximum([replay.figures(profile, _LUCK_KEYS) for replay in replays], 1e-9))
-            luck = (luck - luck.mean(axis=0)) / np.maximum(luck.std(axis=0), 1e-3)
-            slowness = luck[:, 1:].sum(axis=1)
-            typical, worst, best = int((luck**2).sum(axis=1).argmin()), int(slowness.argmax()), int(slowness.argmin())
-    place, longest = locate(spec, runs[typical])
+    typical, worst, best = _typical_worst_best(runs, profile)
+    place, longest = _locate(spec, runs[typical])
     slow, fast = slow_and_fast(model, profile, place, longest)
     point, ends = whole(typical, profile), (whole(worst, slow), whole(best, fast))
     return Forecast(with_intervals(point, ends), place, ends)
+
+
+def _typical_worst_best(runs: list[Played], profile: Profile) -> tuple[int, int, int]:
+    """Their places among the runs."""
+    if len(runs) == 1:
+        return 0, 0, 0
+    replays = [Replay(run, profile, closed=False) for run in runs]
+    if not all(replay.complete for replay in replays):
+        return 0, 0, 0
+    luck = np.log([replay.figures(profile, _LUCK_KEYS) for replay in replays])
+    luck = (luck - luck.mean(axis=0)) / np.maximum(luck.std(axis=0), 1e-3)
+    slowness = luck[:, 1:].sum(axis=1)
+    return int((luck**2).sum(axis=1).argmin()), int(slowness.argmax()), int(slowness.argmin())
 
 
 def profile_for(model: Fitted, workload: Workload) -> Profile:
@@ -65,10 +73,8 @@ def profile_for(model: Fitted, workload: Workload) -> Profile:
     if model.input_known:
         return model.profile
     count = min(_SAMPLED_REQUESTS, len(workload.offsets_s or ()) or _SAMPLED_REQUESTS)
-    scale = model.anchors[0].input_tokens / float(
-        np.mean([workload.request(n).input_tokens or 1 for n in range(count)])
-    )
-    profile = model.profile
+    input_tokens = statistics.fmean(workload.request(number).input_tokens or 1 for number in range(count))
+    profile, scale = model.profile, model.anchors[0].input_tokens / input_tokens
     return structs.replace(
         profile,
         prefill_ms=profile.prefill_ms * scale,
@@ -87,7 +93,7 @@ def workload_for(model: Fitted, source: Source, spec: Spec) -> Workload:
     return Varied(workload, input_spread, output_spread, spec.salt, model.template_tokens)
 
 
-def locate(spec: Spec, played: Played) -> tuple[Anchor, int]:
+def _locate(spec: Spec, played: Played) -> tuple[Anchor, int]:
     """Where a run lies, and the tokens of its longest request."""
     sequences = [job.sequence for job in played.jobs]
     input_tokens = sum(sequence.prompt_tokens for sequence in sequences)

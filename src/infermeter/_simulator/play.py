@@ -131,12 +131,12 @@ class _Player:
         self._replicas[number].in_flight += 1
         if not self._replicas[number].scheduler.fits(sum(lengths)):
             job.error = "http_400"
-            return self._at(now + _REFUSAL_S, self._end, job)
+            self._at(now + _REFUSAL_S, self._end, job)
+            return
         queued = now + self._profile.overhead_ms / 1000
         self._at(queued, self._queue, job)
         if request.give_up_s is not None:
             self._at(max(queued, now + request.give_up_s), self._give_up, job)
-        return None
 
     def _route(self, ticket: Ticket) -> int:
         count = len(self._replicas)

@@ -23,7 +23,7 @@ from infermeter._store.model_file import load_model
 from infermeter._studies.capacity.trial import is_floor, judge
 from infermeter._studies.measuring.session import Saved
 from infermeter._studies.outline import new_result
-from infermeter._studies.planning.fit import measure_command
+from infermeter._studies.planning.fit_notes import measure_command
 from infermeter._studies.planning.fleet import MOST_SIMULATED, MOST_TRACE_ROWS, Demand
 from infermeter._studies.planning.predict import judged, prediction
 from infermeter._studies.run import parse_specs

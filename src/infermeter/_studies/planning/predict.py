@@ -20,7 +20,7 @@ from infermeter._store.model_file import load_model
 from infermeter._studies.capacity.trial import queue_growth
 from infermeter._studies.measuring.session import Saved
 from infermeter._studies.outline import new_result
-from infermeter._studies.planning.fit import measure_command
+from infermeter._studies.planning.fit_notes import measure_command
 from infermeter._studies.run import parse_specs
 from infermeter._workloads.source import Source, open_source
 
