@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from infermeter._io.wav import WavParser
 from infermeter._model.audio import Pcm
-from infermeter._server.engine import Engine, Generation
+from infermeter._server.engine import Engine
 from infermeter._server.http import HttpError, HttpRequest, Response, event, json_response
 from infermeter._server.text import reply_word
 
@@ -46,7 +46,7 @@ async def speech(request: HttpRequest, engine: Engine) -> Response:
         async for piece in pieces():
             sound = {"audio": b64encode(piece).decode(), "response_format": body.response_format}
             yield event({"type": "speech.audio.delta", **sound}) if piece else b""
-        yield event({"type": "speech.audio.done", "usage": _usage(generation)})
+        yield event({"type": "speech.audio.done", "usage": generation.usage()})
 
     if body.stream_format == "audio":
         return Response(pieces(), kind)
@@ -74,17 +74,12 @@ async def transcription(request: HttpRequest, engine: Engine) -> Response:
     async def events() -> AsyncIterator[bytes]:
         async for number in generation:
             yield event({"type": "transcript.text.delta", "delta": f" {reply_word(number)}"})
-        yield event({"type": "transcript.text.done", "text": text, "usage": _usage(generation)})
+        yield event({"type": "transcript.text.done", "text": text, "usage": generation.usage()})
 
     if form.get("stream", b"").lower() == b"true":
         return Response(events(), "text/event-stream")
     await generation.finish()
-    return json_response({"text": text, "usage": _usage(generation)})
-
-
-def _usage(generation: Generation) -> dict[str, int]:
-    read, made = generation.sequence.prompt_tokens, generation.tokens
-    return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+    return json_response({"text": text, "usage": generation.usage()})
 
 
 def _form(request: HttpRequest) -> dict[str, bytes]:

@@ -1,7 +1,7 @@
 """The scheduler, played in real time."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 
 from infermeter._model.profile import Profile
@@ -28,6 +28,11 @@ class Generation:
     def cached_tokens(self) -> int:
         return self.sequence.cached_tokens or 0
 
+    def usage(self) -> dict[str, int]:
+        """As OpenAI's newer routes name the counts."""
+        read = self.sequence.prompt_tokens
+        return {"input_tokens": read, "output_tokens": self.tokens, "total_tokens": read + self.tokens}
+
     async def __aiter__(self) -> AsyncIterator[int]:
         self._engine.submit(self)
         try:
@@ -50,6 +55,7 @@ class Engine:
         self.context_tokens = min(profile.kv_tokens, MAX_CONTEXT_TOKENS)
         self._scheduler = Scheduler(profile)
         self.metrics = Metrics(self._scheduler, models[0], self.context_tokens)
+        self.totals: dict[str, Counter[str]] = {name: Counter() for name in models}  # for KServe's statistics
         self._loop = asyncio.get_running_loop()
         self._arriving: deque[Generation] = deque()
         self._withdrawn: list[Generation] = []

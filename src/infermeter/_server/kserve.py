@@ -2,10 +2,8 @@
 
 import math
 import struct
-from collections import Counter, defaultdict
 from typing import Any
 from urllib.parse import unquote
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +16,7 @@ MAX_BATCH_SIZE = 64
 VALUES_PER_TOKEN = 256  # a request costs the prefill of a prompt of this many times fewer tokens
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _STAGES = ("success", "queue", "compute_infer")
-_totals: WeakKeyDictionary[Engine, defaultdict[str, Counter[str]]] = WeakKeyDictionary()
+_SIDES = ("input", "output")
 
 
 class _Tensor(Struct):
@@ -45,24 +43,25 @@ async def index(request: HttpRequest, engine: Engine) -> Response:
     return json_response([{"name": name, "version": "1", "state": "READY"} for name in engine.models])
 
 
-async def page(request: HttpRequest, engine: Engine) -> Response:
-    name = _model(request, engine)
-    if request.params["page"] == "/stats":
-        totals = _totals_of(engine, name)
-        stages = {stage: {"count": totals["requests"], "ns": totals[stage]} for stage in _STAGES}
-        counts = {"inference_count": totals["inferences"], "execution_count": totals["requests"]}
-        return json_response({"model_stats": [{"name": name, "version": "1", **counts, "inference_stats": stages}]})
-    if request.params["page"] == "/config":
-        tensors = {
-            side: [{"name": side.upper(), "data_type": "TYPE_FP32", "dims": [-1, -1]}] for side in ("input", "output")
-        }
-        return json_response({"name": name, "max_batch_size": MAX_BATCH_SIZE, **tensors})
-    if request.params["page"] == "/ready":
-        return json_response({"name": name, "ready": True})
-    tensors = {
-        f"{side}s": [{"name": side.upper(), "datatype": "FP32", "shape": [-1, -1, -1]}] for side in ("input", "output")
-    }
-    return json_response({"name": name, "versions": ["1"], "platform": "simulated", **tensors})
+async def metadata(request: HttpRequest, engine: Engine) -> Response:
+    tensors = {f"{side}s": [{"name": side.upper(), "datatype": "FP32", "shape": [-1, -1, -1]}] for side in _SIDES}
+    return json_response({"name": _model(request, engine), "versions": ["1"], "platform": "simulated", **tensors})
+
+
+async def config(request: HttpRequest, engine: Engine) -> Response:
+    tensors = {side: [{"name": side.upper(), "data_type": "TYPE_FP32", "dims": [-1, -1]}] for side in _SIDES}
+    return json_response({"name": _model(request, engine), "max_batch_size": MAX_BATCH_SIZE, **tensors})
+
+
+async def ready(request: HttpRequest, engine: Engine) -> Response:
+    return json_response({"name": _model(request, engine), "ready": True})
+
+
+async def statistics(request: HttpRequest, engine: Engine) -> Response:
+    totals = engine.totals[name := _model(request, engine)]
+    stages = {stage: {"count": totals["requests"], "ns": totals[stage]} for stage in _STAGES}
+    counts = {"inference_count": totals["inferences"], "execution_count": totals["requests"]}
+    return json_response({"model_stats": [{"name": name, "version": "1", **counts, "inference_stats": stages}]})
 
 
 async def infer(request: HttpRequest, engine: Engine) -> Response:
@@ -72,7 +71,7 @@ async def infer(request: HttpRequest, engine: Engine) -> Response:
     shape, data = _input(body, request.body[split:])
     generation = engine.generate(min(engine.context_tokens - 1, 1 + math.prod(shape) // VALUES_PER_TOKEN), 1)
     await generation.finish()
-    _totals_of(engine, name).update(
+    engine.totals[name].update(
         requests=1,
         inferences=shape[0],
         success=round((generation.last - generation.arrived) * 1e9),
@@ -95,10 +94,6 @@ def _model(request: HttpRequest, engine: Engine) -> str:
     return engine.model(unquote(request.params["model"]))
 
 
-def _totals_of(engine: Engine, model: str) -> Counter[str]:
-    return _totals.setdefault(engine, defaultdict(Counter))[model]
-
-
 def _input(body: _Request, raw: bytes) -> tuple[list[int], bytes]:
     if [(tensor.name, tensor.datatype, len(tensor.shape)) for tensor in body.inputs] != [("INPUT", "FP32", 3)]:
         raise HttpError(400, "The model takes one input: INPUT, FP32, of shape [batch, rows, columns].")
@@ -118,6 +113,9 @@ _MODEL = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 ROUTES = {
     ("GET", "/v2(?:/health/(?:live|ready))?"): server,
     ("POST", "/v2/repository/index"): index,
-    ("GET", f"{_MODEL}(?P<page>/ready|/config|/stats)?"): page,
+    ("GET", _MODEL): metadata,
+    ("GET", f"{_MODEL}/config"): config,
+    ("GET", f"{_MODEL}/ready"): ready,
+    ("GET", f"{_MODEL}/stats"): statistics,
     ("POST", f"{_MODEL}/infer"): infer,
 }

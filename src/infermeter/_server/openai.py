@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from infermeter._server.audio import PCM, TOKEN_SOUND
 from infermeter._server.engine import Engine, Generation
 from infermeter._server.http import HttpError, HttpRequest, Response, event, json_response
-from infermeter._server.text import cache_blocks, chat_tokens, reply_word
+from infermeter._server.text import cache_blocks, chat_tokens, reply_text, reply_word
 
 NATURAL_REPLY_TOKENS = 128
 _MEDIA_TOKENS = 256  # for an image or a sound in a message
@@ -105,7 +105,7 @@ def start(body: Body, prompt: list[str], engine: Engine) -> Generation:
     return engine.generate(len(prompt), tokens, cache_blocks(prompt, tokens), finish_reason)
 
 
-def usage(generation: Generation) -> dict[str, Any]:
+def _usage(generation: Generation) -> dict[str, Any]:
     return {
         "prompt_tokens": generation.sequence.prompt_tokens,
         "completion_tokens": generation.tokens,
@@ -130,8 +130,9 @@ def _sound_event(head: dict[str, Any], data: str, raw: bool) -> bytes:
 
 
 async def _whole(head: dict[str, Any], generation: Generation, content: Callable[[str], dict[str, Any]]) -> Response:
-    text = "".join([f" {reply_word(number)}" async for number in generation])
-    return json_response(head | _choices(content(text), generation.finish_reason) | {"usage": usage(generation)})
+    await generation.finish()
+    text = reply_text(generation.tokens)
+    return json_response(head | _choices(content(text), generation.finish_reason) | {"usage": _usage(generation)})
 
 
 def _streamed(
@@ -149,6 +150,6 @@ def _streamed(
             reason = generation.finish_reason if number + 1 == generation.sequence.output_tokens else None
             yield with_each_token + event(head | _choices(content(f" {reply_word(number)}"), reason))
         counted = body.stream_options and body.stream_options.include_usage
-        yield (event(head | {"choices": [], "usage": usage(generation)}) if counted else b"") + b"data: [DONE]\n\n"
+        yield (event(head | {"choices": [], "usage": _usage(generation)}) if counted else b"") + b"data: [DONE]\n\n"
 
     return Response(events(), "text/event-stream")

@@ -10,6 +10,10 @@ def reply_word(number: int) -> str:
     return _WORDS[number % len(_WORDS)]
 
 
+def reply_text(tokens: int) -> str:
+    return "".join(f" {reply_word(number)}" for number in range(tokens))
+
+
 def chat_tokens(messages: list[tuple[str, str]]) -> list[str]:
     """The chat template: two tokens around each (role, text), and one that opens the reply."""
     tokens = []

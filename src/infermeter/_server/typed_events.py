@@ -9,7 +9,7 @@ from msgspec import Meta
 from infermeter._server.engine import Engine, Generation
 from infermeter._server.http import HttpRequest, Response, event, json_response
 from infermeter._server.openai import Body, Length, Message, start
-from infermeter._server.text import chat_tokens, reply_word
+from infermeter._server.text import chat_tokens, reply_text, reply_word
 
 
 class ResponsesBody(Body, kw_only=True):
@@ -30,14 +30,12 @@ async def responses(request: HttpRequest, engine: Engine) -> Response:
     cut = generation.finish_reason == "length"
 
     def whole() -> dict[str, Any]:
-        read, made = generation.sequence.prompt_tokens, generation.tokens
-        content = [{"type": "output_text", "text": _text(generation), "annotations": []}]
-        usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+        content = [{"type": "output_text", "text": reply_text(generation.tokens), "annotations": []}]
         return head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [{"type": "message", "role": "assistant", "content": content}],
-            "usage": usage | {"input_tokens_details": {"cached_tokens": generation.cached_tokens}},
+            "usage": generation.usage() | {"input_tokens_details": {"cached_tokens": generation.cached_tokens}},
         }
 
     async def events() -> AsyncIterator[bytes]:
@@ -74,15 +72,12 @@ async def messages(request: HttpRequest, engine: Engine) -> Response:
     if body.stream:
         return Response(events(), "text/event-stream")
     await generation.finish()
-    return json_response(head | stop | {"content": [{"type": "text", "text": _text(generation)}], "usage": usage()})
+    content = [{"type": "text", "text": reply_text(generation.tokens)}]
+    return json_response(head | stop | {"content": content, "usage": usage()})
 
 
 def _start(body: Body, chat: list[Message], engine: Engine) -> Generation:
     return start(body, chat_tokens([(message.role, message.text) for message in chat]), engine)
-
-
-def _text(generation: Generation) -> str:
-    return "".join(f" {reply_word(number)}" for number in range(generation.tokens))
 
 
 def _typed(kind: str, **fields: Any) -> bytes:
