@@ -7,6 +7,8 @@ import math
 
 import pytest
 
+from infermeter._store.folder import read_records
+
 LENGTHS = ("--input-tokens", 40, "--output-tokens", 8)
 SWEEP = ("--concurrency", "1,2,6", "--requests", 6, *LENGTHS, "--json")
 OVERLOAD = ("--rate", 100, "--arrival", "constant", "--requests", 12, "--warmup", 0, *LENGTHS, "--json")
@@ -25,9 +27,13 @@ def test_a_closed_loop_sweep_predicts_an_open_loop_run(cli, start_llama):
     ratios = [again["metrics"]["output_tps"] / point["metrics"]["output_tps"] for again, point in pairs]
     assert min(abs(math.log(ratio)) for ratio in ratios) < math.log(1.4), ratios
 
-    # The queue: in 3 waves the mean latency is 2/3 of the longest at any speed. With no queue it would be all of it.
-    predicted, measured = cli("predict", "model.json", *OVERLOAD).point, cli("run", llama.url, *OVERLOAD).point
+    # The queue: of 12 requests that come at once, four run and the fifth begins only when one of them has ended.
+    predicted = cli("predict", "model.json", *OVERLOAD).point
+    measured = cli("run", llama.url, *OVERLOAD, "--out", "overload").point
     assert predicted["requests"]["ok"] == measured["requests"]["ok"] == 12
+    assert predicted["server"]["peak_running"] == 4
+    records = list(read_records(cli.folder / "overload"))
+    firsts, lasts = (sorted(record.sent_us + record.chunk_us[end] for record in records) for end in (0, -1))
+    assert firsts[4] > lasts[0]
     expected, found = (point["metrics"]["e2e_ms"] for point in (predicted, measured))
-    assert expected["mean"] / expected["max"] == pytest.approx(found["mean"] / found["max"], abs=0.2)
     print(f"Throughput, predicted / measured: {ratios}. End to end in ms: predicted {expected}, measured {found}.")

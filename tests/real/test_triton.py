@@ -66,36 +66,14 @@ def address(triton, protocol):
 def test_paced_clients_are_counted_alike_on_both_sides(cli, triton, tmp_path, protocol):
     (tmp_path / "INPUT").write_bytes(bytes(64))
     before = served(triton)
-    ran = cli(
-        *(
-            "perf-analyzer",
-            *ADD,
-            1,
-            "--input-data",
-            tmp_path,
-            "--concurrency-range",
-            "1:4:1",
-            "--request-rate-range",
-            20,
-        ),
-        *(
-            "-f",
-            "out.csv",
-            "-p",
-            200,
-            "--metrics-url",
-            triton.metrics_url,
-            "-u",
-            address(triton, protocol),
-            "-i",
-            *protocol,
-        ),
-    )
+    load = "--concurrency-range", "1:4:1", "--request-rate-range", 20, "--request-count", 12
+    server = "--metrics-url", triton.metrics_url, "-u", address(triton, protocol), "-i", *protocol
+    ran = cli("perf-analyzer", *ADD, 1, "--input-data", tmp_path, *load, "-f", "out.csv", *server)
     ours, theirs = (
         list(map(int, re.findall(rf"  {name} count: (\d+)", ran.stdout))) for name in ("Request", "Successful request")
     )
-    assert ran.status == 0 and ours == theirs and len(ours) == 4
-    assert served(triton) - before == sum(ours) > 60
+    assert ran.status == 0 and ours == theirs == [12] * 4
+    assert served(triton) - before == 48
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert len(rows) == 4 and all(int(row["Server Compute Infer"]) >= 5000 for row in rows)
 
@@ -103,7 +81,7 @@ def test_paced_clients_are_counted_alike_on_both_sides(cli, triton, tmp_path, pr
 @pytest.mark.parametrize("load", [("--concurrency-range", "2"), ("--request-rate-range", "50", "--percentile=75")])
 def test_the_csv_header_is_perf_analyzers(cli, triton, tmp_path, load):
     flags = ["-m", "add", "--shape", "INPUT:1,16", "-u", triton.address, "--verbose-csv", "--collect-metrics"]
-    flags += ["--metrics-url", triton.metrics_url, "-p", "300", "-s", "99999", *load, "-f"]
+    flags += ["--metrics-url", triton.metrics_url, "--request-count", "10", *load, "-f"]
     subprocess.run(
         [servers.perf_analyzer(), *flags, tmp_path / "theirs.csv"], check=True, timeout=120, capture_output=True
     )

@@ -11,7 +11,8 @@ from infermeter._model.tensors import Inference
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.kserve import KSERVE
 from infermeter._server.launch import simulated_server
-from infermeter._studies.preflight.kserve import server_figures
+from infermeter._studies.preflight import kserve_statistics
+from infermeter._studies.preflight.kserve_statistics import server_figures
 from tests.mock import whole
 from tests.triton.mocks import http_mock, split
 
@@ -52,6 +53,12 @@ def test_server_figures_are_what_the_totals_gained():
     assert [figures[key] for key in ("requests", "mean_queue_ms", "mean_batch_size")] == [4, 2.0, 4.0]
     assert figures["mean_compute_ms"] is None
     assert server_figures(after, before) == server_figures(None, after) == {}
+
+
+def test_a_server_that_counts_late_is_asked_again(monkeypatch):
+    counts = iter([13, 13, 14, 99])
+    monkeypatch.setattr(kserve_statistics, "statistics", lambda _: {"success": next(counts)})
+    assert kserve_statistics.gained_since(None, {"success": 10}, served=4)["requests"] == 4
 
 
 def test_shapes_and_batch_sizes_sweep_into_labelled_points(command):

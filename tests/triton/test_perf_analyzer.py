@@ -4,7 +4,11 @@ from collections import Counter
 
 import pytest
 
-from infermeter._studies.perf_analyzer.flags import translate
+from infermeter._model.load import Load
+from infermeter._model.spec import Spec
+from infermeter._model.workload import WorkloadSpec
+from infermeter._studies.perf_analyzer.job import bisect
+from infermeter._studies.perf_analyzer.translation import translate
 from tests.mock import whole
 from tests.triton.mocks import OUTPUT, http_mock, split
 
@@ -47,21 +51,36 @@ def test_both_ranges_mean_clients_that_each_keep_the_rate(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("search", "levels"), [(["1:0:2"], [1, 3, 5]), (["1:6:1", "--binary-search"], [1, 6, 3, 4, 5])]
+    ("search", "levels"),
+    [
+        ("1:0:2 -l 1", [1]),
+        ("1:5:2 -l 999999", [1, 3, 5]),
+        ("1:6 --binary-search -l 1", [1]),
+        ("1:6 --binary-search -l 999999", [1, 6]),
+    ],
 )
-def test_a_latency_threshold_ends_the_walk_or_steers_the_search(command, tmp_path, search, levels):
-    def reply(request):
-        return after(1.0 * (levels[request.number] > 4))
+def test_a_latency_threshold_ends_the_walk_or_the_search(command, tmp_path, search, levels):
+    with http_mock(lambda _: after(0.01), shape=[2]) as mock:
+        flags = f"-m m -u {mock.address} --request-count 1 -f out.csv --concurrency-range {search}"
+        assert command("perf-analyzer", *flags.split()).status == 0
+    assert sorted(int(row["Concurrency"]) for row in rows(tmp_path / "out.csv")) == levels
 
-    with http_mock(reply, shape=[2]) as mock:
-        flags = "-m", "m", "-u", mock.address, "--request-count", 1, "-l", 999, "-f", "out.csv"
-        assert command("perf-analyzer", *flags, "--concurrency-range", *search).status == 0
-    assert sorted(int(row["Concurrency"]) for row in rows(tmp_path / "out.csv")) == sorted(levels)
+
+@pytest.mark.parametrize(("shape", "levels"), [("concurrency", [1, 6, 3, 4, 5]), ("rate", [1, 6, 3.5, 4.75, 4.125])])
+def test_a_binary_search_closes_in_on_the_last_level_that_passes(shape, levels):
+    tried = []
+
+    def passes(spec):
+        tried.append(spec.load.level)
+        return spec.load.level <= 4
+
+    bisect(*(Spec(load=Load(shape=shape, level=level), workload=WorkloadSpec()) for level in (1, 6)), 1, passes)
+    assert tried == levels
 
 
 def test_a_level_that_sheds_requests_does_not_pass_the_threshold(command, tmp_path):
     with http_mock(lambda request: whole({"error": "full"}, 503) if request.number == 5 else after(0), [2]) as mock:
-        flags = f"-m m -u {mock.address} --request-count 4 -l 99999 --concurrency-range 1:4 -f out.csv"
+        flags = f"-m m -u {mock.address} --request-count 4 -l 999999 --concurrency-range 1:4 -f out.csv"
         command("perf-analyzer", *flags.split())
     assert sorted(row["Concurrency"] for row in rows(tmp_path / "out.csv")) == ["1", "2"]
 
@@ -74,8 +93,8 @@ def test_windows_that_differ_still_give_figures_and_say_so(command):
 
 
 def test_defaults_are_that_tools():
-    plan = translate({"model_name": "m", "protocol": "gRPC", "collect_metrics": []})
-    assert (plan.url, plan.flags["metrics_url"], plan.flags["duration"]) == (
+    asked = translate({"model_name": "m", "protocol": "gRPC", "collect_metrics": []})
+    assert (asked.url, asked.flags["metrics_url"], asked.flags["duration"]) == (
         "localhost:8001",
         ["localhost:8002/metrics"],
         15,

@@ -170,7 +170,7 @@ def test_json_values_become_raw(tmp_path, datatype, values, data):
     ],
 )
 def test_json_that_does_not_fit_names_the_place(tmp_path, datatype, entry, words):
-    with pytest.raises(InputError, match=rf"data\.json, entry 1.*{words}"):
+    with pytest.raises(InputError, match=rf"data\.json, .*entry 1.*{words}"):
         source(Input("X", datatype, (2,)), input_data=entries(tmp_path, entry))
 
 

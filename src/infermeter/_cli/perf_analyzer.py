@@ -22,14 +22,15 @@ def main(
     from infermeter._report.terminal import show, show_warnings
     from infermeter._studies.perf_analyzer.job import perf_analyzer
     from infermeter._studies.perf_analyzer.output import summary, write_csv
+    from infermeter._studies.perf_analyzer.translation import refuse_others, translate
 
-    theirs.refuse_others(others)
+    refuse_others(others)
     flags = merged(server, load, measuring, data, report)
-    plan = theirs.translate(flags)
+    asked = translate(flags)
     with listening() as listener:
-        (result, folder), levels = perf_analyzer(plan, listener)
+        (result, folder), levels = perf_analyzer(asked, listener)
     if levels:
-        print(*summary(result, levels, plan), sep="\n", flush=True)
+        print(*summary(result, levels, asked), sep="\n", flush=True)
     if flags.get("verbose") or not levels:
         show(result)
     show_warnings(result)
@@ -37,5 +38,5 @@ def main(
         write_html([result], folder.path / "report.html")
     print(f"Saved in {folder.path}", file=sys.stderr)
     if levels and "latency_report_file" in flags:
-        write_csv(flags["latency_report_file"], levels, plan, verbose=flags.get("verbose_csv", False))
+        write_csv(flags["latency_report_file"], levels, asked, verbose=flags.get("verbose_csv", False))
     return exit_status(result)

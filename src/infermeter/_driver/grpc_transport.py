@@ -55,10 +55,6 @@ def metadata(target: Target) -> tuple[tuple[str, str], ...]:
     return tuple((name.lower(), value) for name, value in target.headers.items() if name.lower() != "host")
 
 
-def reply_error(error: grpc.RpcError) -> ReplyError:
-    return ReplyError(f"grpc_{error.code().name.lower()}", error.details() or "")
-
-
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One per process, as gRPC wants. It watches two descriptors, and select keeps microseconds where epoll rounds."""
@@ -73,6 +69,10 @@ class _Link:
         self.channel.get_state(try_to_connect=True)
         self.infer = self.channel.unary_unary(f"/{SERVICE}/ModelInfer")
         self.stream: Any = None
+
+    @property
+    def ready(self) -> bool:
+        return self.channel.get_state() is _READY
 
     async def connect(self, limit_s: float) -> None:
         try:
@@ -100,6 +100,7 @@ class _Trip:
     link: _Link
     reader: GrpcReader
     active_ns: int
+    call: Any = None  # once it is sent, unless it goes over a stream
     late_reads: list[tuple[int, int]] = field(default_factory=list)
 
     def fill(self, record: Record) -> None:
@@ -133,9 +134,10 @@ class GrpcTransport:
         key = seat if self._by_client and seat is not None else flight.endpoint
         idle = self._idle[key]
         trip = _Trip(flight, key, idle.pop() if idle else self._open(key), GrpcReader(flight.call), flight.launched_ns)
+        if trip.link.ready:
+            self._start(trip)
         self._trips[trip] = self._loop.create_task(self._fly(trip))
-        self._run(0)  # starts the call,
-        self._run(0)  # which then writes
+        self._run(0)  # which writes it
         if seat is None and not idle:
             idle.append(self._open(key))
 
@@ -206,30 +208,37 @@ class GrpcTransport:
         except ReplyError as fault:
             error = fault
         except grpc.RpcError as fault:
-            error, trip.active_ns = reply_error(fault), perf_counter_ns()
+            error = ReplyError(f"grpc_{fault.code().name.lower()}", fault.details() or "")
+            trip.active_ns = perf_counter_ns()
         except asyncio.InvalidStateError:
             error, trip.active_ns = ReplyError("disconnected", "The server had ended the stream."), perf_counter_ns()
         end_ns = trip.active_ns if trip.flight.sent_ns else perf_counter_ns()
         self._land(trip, error or trip.flight.overdue(end_ns, end_ns), end_ns)
         self._loop.stop()
 
-    async def _exchange(self, trip: _Trip) -> None:
+    def _start(self, trip: _Trip) -> None:
+        """On a connection that is ready. The bytes leave in the loop's next turn."""
         flight, link, headers = trip.flight, trip.link, self._metadata
-        if link.channel.get_state() is not _READY:
-            await link.connect(self._target.connect_timeout_s)
-            flight.connecting_ns = perf_counter_ns() - flight.launched_ns
         if name := self._target.session_header:
             headers = (*headers, (name.lower(), self._sessions.pop(flight.call.conversation)))
         if self._target.grpc_stream and (not link.stream or link.stream.done()):
             link.stream = link.channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")(metadata=headers)
-        wire, flight.wire = flight.wire, b""
         flight.sent_ns = trip.active_ns = perf_counter_ns()
         if not link.stream:
-            return self._receive(trip, await link.infer(wire, metadata=headers))
-        await link.stream.write(wire)
+            trip.call = link.infer(flight.wire, metadata=headers)
+
+    async def _exchange(self, trip: _Trip) -> None:
+        flight, link = trip.flight, trip.link
+        if not flight.sent_ns:
+            await link.connect(self._target.connect_timeout_s)
+            flight.connecting_ns = perf_counter_ns() - flight.launched_ns
+            self._start(trip)
+        if trip.call:
+            self._receive(trip, await trip.call)
+            return
+        await link.stream.write(flight.wire)
         while not trip.reader.ended and (message := await link.stream.read()) is not grpc.aio.EOF:
             self._receive(trip, message)
-        return None
 
     def _receive(self, trip: _Trip, message: bytes) -> None:
         flight, now_ns = trip.flight, perf_counter_ns()
@@ -246,7 +255,7 @@ class GrpcTransport:
         link = trip.link
         if error and link.stream:  # the rest of this reply must not be taken for the next request's
             link.stream.cancel()
-        if link.channel.get_state() is _READY:
+        if link.ready:
             self._idle[trip.key].append(link)
         else:  # a fresh channel connects at once, where this one would back off for seconds
             self._closing.add(task := self._loop.create_task(link.close()))

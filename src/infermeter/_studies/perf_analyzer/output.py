@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from infermeter._model.errors import MeasurementError
 from infermeter._model.result import Point, Result
-from infermeter._studies.perf_analyzer.flags import Plan
+from infermeter._studies.perf_analyzer.translation import Translation
 
 _STAGES = {
     "Queue": "mean_queue_ms",
@@ -61,29 +61,29 @@ class Level(NamedTuple):
         return {name: figures[key] for name, figures in gpus.items() if figures.get(key) is not None}
 
 
-def summary(result: Result, levels: list[Level], plan: Plan) -> Iterator[str]:
-    flags = dict(plan.flags)
+def summary(result: Result, levels: list[Level], asked: Translation) -> Iterator[str]:
+    flags = dict(asked.flags)
     yield "*** Measurement Settings ***"
     yield f"  Batch size: {flags.get('batch_size', 1)}"
     yield "  Service Kind: TRITON" + (" (simulated by infermeter)" if result.kind == "simulated" else "")
     extent = f"{flags['requests']} requests" if "requests" in flags else f"{flags['duration']} sec"
-    yield f"  Measuring each level for {extent}, in {plan.windows} window{'s' * (plan.windows > 1)}"
-    if plan.threshold_ms:
-        yield f"  Latency limit: {_number(plan.threshold_ms)} msec"
+    yield f"  Measuring each level for {extent}, in {asked.windows} window{'s' * (asked.windows > 1)}"
+    if asked.threshold_ms:
+        yield f"  Latency limit: {_number(asked.threshold_ms)} msec"
     if "client_rate" in flags:
         yield f"  Each concurrent client sends {flags['client_rate']} requests per second, on a connection of its own"
     yield ""
     for level in levels:
-        yield from _client_lines(level, plan)
+        yield from _client_lines(level, asked)
         yield from _server_lines(level)
-        yield from _gpu_lines(level) if plan.collect_metrics else ()
-    yield f"Inferences/Second vs. Client {f'p{plan.percentile}' if plan.percentile else 'Average'} Batch Latency"
+        yield from _gpu_lines(level) if asked.collect_metrics else ()
+    yield f"Inferences/Second vs. Client {f'p{asked.percentile}' if asked.percentile else 'Average'} Batch Latency"
     for level in levels:
         throughput = _number(level.throughput)
         yield f"{': '.join(level.load)}, throughput: {throughput} infer/sec, latency {level.latency_us:.0f} usec"
 
 
-def _client_lines(level: Level, plan: Plan) -> Iterator[str]:
+def _client_lines(level: Level, asked: Translation) -> Iterator[str]:
     (name, amount), counts, mean_us = level.load, level.point.requests, level.client_us("e2e_ms.mean")
     yield (
         f"{name}: {amount} inference requests per seconds"
@@ -97,10 +97,10 @@ def _client_lines(level: Level, plan: Plan) -> Iterator[str]:
     yield f"    Throughput: {_number(level.throughput)} infer/sec"
     if level.responses:
         yield f"    Response Throughput: {_number(level.response_throughput)} infer/sec"
-    if not plan.percentile:
+    if not asked.percentile:
         yield f"    Avg latency: {mean_us:.0f} usec (standard deviation {level.client_us('e2e_ms.std'):.0f} usec)"
     yield from (f"    p{percent} latency: {value:.0f} usec" for percent, value in level.percentiles_us.items())
-    over_http, own_us = plan.flags["api"] == "kserve", level.send_and_receive_us
+    over_http, own_us = asked.flags["api"] == "kserve", level.send_and_receive_us
     yield (
         f"    Avg {'HTTP' if over_http else 'gRPC'} time: {own_us + level.wait_us:.0f} usec "
         f"({'send/recv' if over_http else '(un)marshal request/response'} {own_us:.0f} usec + "
@@ -131,9 +131,9 @@ def _gpu_lines(level: Level) -> Iterator[str]:
             yield f"      {ascii(gpu)[1:-1]} : {_number(value * factor)}{unit}"
 
 
-def write_csv(path: Path, levels: list[Level], plan: Plan, *, verbose: bool) -> None:
+def write_csv(path: Path, levels: list[Level], asked: Translation, *, verbose: bool) -> None:
     """As in that tool, the rows rise by throughput."""
-    rows = [_row(level, plan, verbose) for level in sorted(levels, key=lambda level: level.throughput)]
+    rows = [_row(level, asked, verbose) for level in sorted(levels, key=lambda level: level.throughput)]
     try:
         with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
@@ -143,7 +143,7 @@ def write_csv(path: Path, levels: list[Level], plan: Plan, *, verbose: bool) -> 
         raise MeasurementError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _row(level: Level, plan: Plan, verbose: bool) -> dict[str, str]:
+def _row(level: Level, asked: Translation, verbose: bool) -> dict[str, str]:
     row = {level.load[0]: level.load[1], "Inferences/Second": _number(level.throughput)}
     if level.responses:
         row["Response Throughput"] = _number(level.response_throughput)
@@ -157,10 +157,10 @@ def _row(level: Level, plan: Plan, verbose: bool) -> dict[str, str]:
         **{f"p{percent} latency": value for percent, value in level.percentiles_us.items()},
     }
     if verbose:
-        times |= {} if plan.percentile else {"Avg latency": level.latency_us}
+        times |= {} if asked.percentile else {"Avg latency": level.latency_us}
         times |= {"request/response": level.send_and_receive_us, "response wait": level.wait_us}
     row |= {name: "" if value is None else f"{value:.0f}" for name, value in times.items()}
-    for name, (key, _, _) in _GPU_FIGURES.items() if verbose and plan.collect_metrics else ():
+    for name, (key, _, _) in _GPU_FIGURES.items() if verbose and asked.collect_metrics else ():
         # A spreadsheet would run a server's name for a GPU that starts like a formula.
         cell = "".join(f"{gpu}:{_number(value)};" for gpu, value in level.per_gpu(key).items())
         row[name] = cell if not cell or cell[0].isalnum() else f"'{cell}"

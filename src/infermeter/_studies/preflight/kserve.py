@@ -1,8 +1,7 @@
-"""Around the load on a KServe v2 server: which model it is, a trial request, and the server's own statistics."""
+"""Before the load on a KServe v2 server: which model it is, and a trial request."""
 
 import re
 import time
-from collections import Counter
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -16,19 +15,14 @@ from infermeter._model.target import Endpoint, Target
 from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
 from infermeter._model.workload import WorkloadSpec
 from infermeter._studies.preflight.kserve_ask import Asker, asking, model_route, read_as
+from infermeter._studies.preflight.kserve_statistics import server_figures as server_figures
+from infermeter._studies.preflight.kserve_statistics import statistics as statistics
 from infermeter._studies.preflight.probe import fault, wait_ready
 from infermeter._studies.preflight.trial import Answer
 from infermeter._workloads.tensors import TensorSource
 
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer$")
-_MEANS = {
-    "mean_request_ms": "success",
-    "mean_queue_ms": "queue",
-    "mean_compute_input_ms": "compute_input",
-    "mean_compute_ms": "compute_infer",
-    "mean_compute_output_ms": "compute_output",
-}
-_SETTLE_S, _SETTLE_TRIES = 0.02, 4
+_MOST_MEMBERS = 100
 
 
 class _Server(Struct):
@@ -54,27 +48,16 @@ class _Step(Struct):
     model_name: str
 
 
+class _Ensemble(Struct):
+    step: list[_Step] = []
+
+
 class _Config(Struct):
     max_batch_size: int = 0
     input: list[_ConfigInput] = []
     sequence_batching: dict[str, Any] | None = None
-    ensemble_scheduling: dict[str, Any] = {}
+    ensemble_scheduling: _Ensemble | None = None
     model_transaction_policy: dict[str, bool] = {}
-
-
-class _Total(Struct):
-    count: int = 0
-    ns: int = 0
-
-
-class _ModelStatistics(Struct):
-    inference_stats: dict[str, _Total] = {}
-    inference_count: int = 0
-    execution_count: int = 0
-
-
-class _Statistics(Struct):
-    model_stats: list[_ModelStatistics]
 
 
 def discover(target: Target, listener: Listener) -> Target:
@@ -123,45 +106,6 @@ def tensor_source(spec: WorkloadSpec, target: Target) -> TensorSource:
         if answer.status >= 300 or answer.error:
             source.warnings.append(Note("probe_failed", f"The trial request failed ({fault(answer)})."))
     return source
-
-
-def statistics(target: Target) -> dict[str, int] | None:
-    """The model's running totals, summed over the servers; None unless each of them keeps some."""
-    totals: Counter[str] = Counter()
-    for endpoint in target.endpoints:
-        try:
-            with asking(target, endpoint) as asker:
-                found = _settled_statistics(asker, target)
-        except MeasurementError:
-            return None
-        if not found:
-            return None
-        for model in found.model_stats:
-            totals.update(inferences=model.inference_count, executions=model.execution_count)
-            for stage, total in model.inference_stats.items():
-                totals.update({stage: total.count, f"{stage}_ns": total.ns})
-    return dict(totals)
-
-
-def server_figures(before: dict[str, int] | None, after: dict[str, int] | None) -> dict[str, Any]:
-    if before is None or not after:
-        return {}
-    gained = Counter({key: count - before.get(key, 0) for key, count in after.items()})
-    if min(gained.values()) < 0:  # the model was loaded anew
-        return {}
-
-    def per(amount: float, count: str) -> float | None:
-        return amount / gained[count] if gained[count] else None
-
-    return {
-        "requests": gained["success"],
-        "failed_requests": gained["fail"],
-        **{figure: per(gained[f"{stage}_ns"] / 1e6, stage) for figure, stage in _MEANS.items()},
-        "inferences": gained["inferences"],
-        "executions": gained["executions"],
-        "mean_batch_size": per(gained["inferences"], "executions"),
-        **({"response_cache_hit_rate": per(gained["cache_hit"], "success")} if gained["cache_hit"] else {}),
-    }
 
 
 def _login_advice(answer: Answer) -> str:
@@ -222,20 +166,8 @@ def _with_members(asker: Asker, config: _Config | None, seen: set[str]) -> list[
     if not config:
         return []
     configs = [config]
-    for step in read_as(Answer(200, document=config.ensemble_scheduling.get("step")), list[_Step]) or ():
-        if step.model_name not in seen and len(seen) < 100:
+    for step in config.ensemble_scheduling.step if config.ensemble_scheduling else ():
+        if step.model_name not in seen and len(seen) < _MOST_MEMBERS:
             seen.add(step.model_name)
             configs += _with_members(asker, read_as(asker.page("config", step.model_name), _Config), seen)
     return configs
-
-
-def _settled_statistics(asker: Asker, target: Target) -> _Statistics | None:
-    """Triton counts a request a moment after it has answered it."""
-    earlier = None
-    for _ in range(_SETTLE_TRIES):
-        found = read_as(asker.page("stats", target.models[0], target.model_version), _Statistics)
-        if not found or found == earlier:
-            break
-        earlier = found
-        time.sleep(_SETTLE_S)
-    return found

@@ -81,13 +81,13 @@ class GrpcAsker:
         return Answer(200, document=document.get({"index": "models", "config": "config"}.get(name, ""), document))
 
     def infer(self, request: Request) -> Answer:
-        call, limit_s = Call(self._target, request, self._target.models[0]), LONGEST_S
+        call = Call(self._target, request, self._target.models[0])
         reader = GrpcReader(call)
         try:
             if self._target.grpc_stream:
-                replies = self._call("stream_stream", "ModelStreamInfer", iter([encode(call)]), limit_s)
+                replies = self._call("stream_stream", "ModelStreamInfer", iter([encode(call)]), LONGEST_S)
             else:
-                replies = [self._call("unary_unary", "ModelInfer", encode(call), limit_s)]
+                replies = [self._call("unary_unary", "ModelInfer", encode(call), LONGEST_S)]
             for reply in replies:
                 reader.feed(reply, 0)
             reader.finish()
