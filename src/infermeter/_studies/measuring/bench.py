@@ -25,7 +25,7 @@ from infermeter._model.workload import WorkloadSpec
 from infermeter._store.folder import read_records
 from infermeter._studies.measuring.recorder import Recorder, Watch
 from infermeter._studies.measuring.session import Session
-from infermeter._studies.preflight import kserve
+from infermeter._studies.preflight import kserve_statistics
 from infermeter._studies.preflight.preparation import Preparation
 from infermeter._telemetry.under_load.monitor import Monitor
 
@@ -115,12 +115,14 @@ class Bench:
             sent=outcome.sent,
             ending="failed" if faults else recorder.ending or "done",
             client=outcome.facts,
-            server=structs.replace(server, figures=server.figures | kserve.server_figures(before, self._statistics())),
+            server=structs.replace(
+                server, figures=server.figures | kserve_statistics.server_figures(before, self._statistics())
+            ),
             warnings=faults,
         )
 
     def _statistics(self) -> dict[str, int] | None:
-        return kserve.statistics(self.target) if self.target.is_tensor else None
+        return kserve_statistics.statistics(self.target) if self.target.is_tensor else None
 
     def _spend(self, input_tokens: int, output_tokens: int) -> None:
         self.input_tokens += input_tokens
