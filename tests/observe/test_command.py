@@ -227,6 +227,11 @@ def test_pools_keep_their_hardwares_name_unless_the_replicas_names_agree_with_it
     assert [(pool.name, pool.metrics["ttft_ms"]["p95"]) for pool in pools] == [("GPU A", 2750), ("GPU B", 7000)]
 
 
+def test_spaces_around_a_label_make_no_other_replica():
+    padded = json.loads(json.dumps(study()).replace('"A-1"', '" A-1 "', 1))
+    assert production_hour.read(padded).replicas == production_hour.read(study()).replicas
+
+
 def test_an_idle_replica_does_not_blank_its_pools_imported_mean():
     document = study()
     document["aggregates"]["success"]["series"][0]["value"] = 0

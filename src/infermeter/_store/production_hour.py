@@ -121,7 +121,7 @@ class _Study(Struct):
         aggregate = self.aggregates.get(key, _Aggregate())
         for series in aggregate.series if aggregate.status == "success" else []:
             if _usable(series.value):
-                yield series.labels, series.value
+                yield {name: text.strip() for name, text in series.labels.items()}, series.value
 
 
 def looks_like(document: object) -> bool:
@@ -158,8 +158,8 @@ def _fleet(study: _Study) -> Fleet:
         raise ValueError("no series under 'aggregates' has a value and a 'replica' label")
     for key, (name, scale) in _RANGES.items():
         for series in study.ranges.get(key, []):
-            if series.replica in replicas:
-                replicas[series.replica].series[name] = {
+            if owner := replicas.get(series.replica.strip()):
+                owner.series[name] = {
                     at - start: value * scale for at, value in series.values if _usable(at) and _usable(value)
                 }
     most = max(readings.samples or 0 for readings in replicas.values())
