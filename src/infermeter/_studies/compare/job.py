@@ -31,8 +31,12 @@ def compare(
         warnings += [Note(note.code, f"At {name}, {note.message}") for note in own]
         blocked = "kinds_differ" if base.kind != new.kind else next((note.code for note in own), None)
         points.append(_compare_point(name, before, after, bounds, blocked))
-    if any(point.base_repeats == point.new_repeats == 1 for point in points):
-        message = "One run on each side cannot tell a change from noise. Measure both with --repeats 3 or more."
+    compared = zip(pairs, points, strict=True)
+    if single := [pair for pair, point in compared if point.base_repeats == point.new_repeats == 1]:
+        if any(before.repeats or after.repeats for _, before, after in single):
+            message = "Too few repeats are valid and whole to tell a change from noise. See each result's warnings."
+        else:
+            message = "One run on each side cannot tell a change from noise. Measure both with --repeats 3 or more."
         warnings.append(Note("single_runs", message))
     matched = None if only_base or only_new or not pairs else True
     gates = [gate for point in points for gate in point.gates]
