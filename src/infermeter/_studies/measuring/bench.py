@@ -80,7 +80,7 @@ class Bench:
         planned = planned_requests(spec.load, spec.extent, workload)
         measurement = Measurement(number=session.next_number, spec=spec, started=time.time(), planned=planned)
         recorder = Recorder(measurement, self.target, session.folder, session.listener, self.monitor.start, watch)
-        before = self._statistics()
+        before = kserve_statistics.statistics(self.target) if self.target.is_tensor else None
         session.crew.prepare(Job(self.target, spec, workload, measurement.number), workers)
         with recorder.catching_interrupts():
             session.begin()
@@ -110,19 +110,15 @@ class Bench:
             message = f"The load was stopped, because its last records could not be written: {error.strerror}."
             faults.append(Note("disk_full", message))
         server = self.monitor.stop(recorder.tally.received_tokens or None)
+        gained = kserve_statistics.gained_since(self.target, before, recorder.tally.counts["ok"])
         return structs.replace(
             measurement,
             sent=outcome.sent,
             ending="failed" if faults else recorder.ending or "done",
             client=outcome.facts,
-            server=structs.replace(
-                server, figures=server.figures | kserve_statistics.server_figures(before, self._statistics())
-            ),
+            server=structs.replace(server, figures=server.figures | gained),
             warnings=faults,
         )
-
-    def _statistics(self) -> dict[str, int] | None:
-        return kserve_statistics.statistics(self.target) if self.target.is_tensor else None
 
     def _spend(self, input_tokens: int, output_tokens: int) -> None:
         self.input_tokens += input_tokens
