@@ -81,7 +81,7 @@ def test_paced_clients_are_counted_alike_on_both_sides(cli, triton, tmp_path, pr
 @pytest.mark.parametrize("load", [("--concurrency-range", "2"), ("--request-rate-range", "50", "--percentile=75")])
 def test_the_csv_header_is_perf_analyzers(cli, triton, tmp_path, load):
     flags = ["-m", "add", "--shape", "INPUT:1,16", "-u", triton.address, "--verbose-csv", "--collect-metrics"]
-    flags += ["--metrics-url", triton.metrics_url, "--request-count", "10", *load, "-f"]
+    flags += ["--metrics-url", triton.metrics_url, "--request-count", "50", *load, "-f"]
     subprocess.run(
         [servers.perf_analyzer(), *flags, tmp_path / "theirs.csv"], check=True, timeout=120, capture_output=True
     )

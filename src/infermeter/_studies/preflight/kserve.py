@@ -15,8 +15,6 @@ from infermeter._model.target import Endpoint, Target
 from infermeter._model.tensors import SIMULATED_SERVER, Input, TensorModel
 from infermeter._model.workload import WorkloadSpec
 from infermeter._studies.preflight.kserve_ask import Asker, asking, model_route, read_as
-from infermeter._studies.preflight.kserve_statistics import server_figures as server_figures
-from infermeter._studies.preflight.kserve_statistics import statistics as statistics
 from infermeter._studies.preflight.probe import fault, wait_ready
 from infermeter._studies.preflight.trial import Answer
 from infermeter._workloads.tensors import TensorSource
