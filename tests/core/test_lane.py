@@ -1,57 +1,56 @@
-"""The fast lane takes only what the general reader would count as one chunk of the same text."""
+"""With or without the fast lane, the same bytes make the same record."""
 
+import gc
 import socket
 import sys
 import time
-from array import array
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infermeter._driver import lane as lanes
-from infermeter._driver.clock import KernelClock, portable, receive_stamped
-from infermeter._driver.lane import Lane
-from infermeter._driver.poller import READ, WRITE
-from infermeter._protocols.plain import plain_shape
-from tests.mock import DONE, delta, event, wait_until
+from infermeter._driver import lanes
+from infermeter._driver.clock import KernelClock
+from infermeter._driver.exchange import Exchange
+from infermeter._driver.poller import READ
+from infermeter._driver.transport import Flight
+from infermeter._load.pacer import Ticket
+from infermeter._model.record import Record
+from infermeter._model.request import Request
+from infermeter._model.target import parse_target
+from infermeter._protocols.api import Call, ReplyError
+from infermeter._protocols.plain import PlainEvents
+from tests.mock import DONE, delta, event, stream, wait_until
 
-EVER = (0, 0, 2**62)
-READERS = [
-    pytest.param(lanes.read_lanes_in_python, id="python"),
-    pytest.param(lanes.read_lanes, id="compiled", marks=pytest.mark.skipif(not lanes.COMPILED, reason="not built")),
-]
-pytestmark = pytest.mark.skipif(portable(), reason="lanes need the kernel's stamps")
-TEXTS = st.one_of(
-    st.sampled_from(["a", "index", ": ", ", ", '"', "\n", "中", "\x7f", "x" * 5000]), st.text(min_size=1, max_size=9)
-)
+pytestmark = pytest.mark.skipif(not lanes.BUILT, reason="the C reader is not built")
+
+HEAD = next(stream())
 RAW = delta(content="TEXT")
-NOT_PLAIN = st.sampled_from(
-    [
-        DONE,
-        delta(content=""),
-        delta("stop", content="a"),
-        delta(content="a") * 2,
-        delta(content="a")[:-1],
-        delta(reasoning="a"),
-        event(choices=[{"delta": {"content": "a"}}], error="boom"),
-        RAW.replace(b"TEXT", b'a", "tool_calls": [{}], "x": "'),
-        RAW.replace(b"TEXT", b"a\n\ndata: b"),
-        RAW.replace(b"TEXT", b"a\\"),
-    ]
-)
+TEXTS = st.sampled_from(["a", "index", ": ", ", ", '"', "\n", "中", "\x7f", "x" * 5000]) | st.text(max_size=9)
+ODD = [
+    DONE,
+    b": ping\n\n",
+    delta("stop", content="a"),
+    delta(content="a") * 2,
+    delta(content="a")[:-1],
+    delta(content="a")[:-2] + b"\r\n\r\n",
+    delta(reasoning="a"),
+    delta(reasoning_content="a"),
+    event(choices=[{"text": "a"}]),
+    event(choices=[{"delta": {"content": "a"}}], error="boom"),
+    RAW.replace(b"TEXT", b'a", "tool_calls": [{"function": {"name": "f"}}], "x": "'),
+    RAW.replace(b"TEXT", b"a\n\ndata: b"),
+    RAW.replace(b"TEXT", b"a\\"),
+    RAW.replace(b"TEXT", b"\xff"),
+    RAW.replace(b", ", b",\n"),
+]
+PLAIN = TEXTS.map(lambda text: delta(content=text))
+BODIES = st.one_of(PLAIN, PLAIN, PLAIN, st.sampled_from(ODD))
 
 
 def framed(body, size=b"%x"):
     return size % len(body) + b"\r\n%b\r\n" % body
-
-
-class CountingLane(Lane):
-    decoded = 0
-
-    def decode(self, data):
-        self.decoded += 1
-        return super().decode(data)
 
 
 @pytest.fixture(scope="module")
@@ -64,82 +63,132 @@ def wire():
     ):
         KernelClock().enable(sock)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        wait_until(lambda: peer.send(b"x") and receive_stamped(sock)[1])  # the kernel turns stamps on lazily
+        wait_until(lambda: peer.send(b"x") and sock.recvmsg(1, 32)[1])  # the kernel turns stamps on lazily
         yield sock, peer
 
 
-def offer(read_lanes, wire, lane, data, event=READ, stamps=EVER):
-    sock, peer = wire
-    peer.sendall(data)
-    sock.recv(len(data), socket.MSG_PEEK | socket.MSG_WAITALL)
-    return read_lanes([(sock.fileno(), event)], {sock.fileno(): lane}, *stamps)
+class Stream:
+    """One reply, read as the transport reads it."""
+
+    def __init__(self, wire, *, fast=True, continues=False):
+        self.sock, self.peer = wire
+        call = Call(parse_target("localhost", {}), Request(), "m", continues=continues)
+        self.exchange = Exchange(Flight(Ticket(0, 0, 0, None, 0, 0), call, 0, b""))
+        self.exchange.sent_ns = time.perf_counter_ns()
+        self.clock, self.fast, self.general_reads, self.merges = KernelClock(), fast, 0, []
+        self.clock.low_ns, self.clock.high_ns = 0, 2**62
+        self.connection = SimpleNamespace(
+            fd=self.sock.fileno(), exchange=self.exchange, reads=0, merged_before=self.clock.packets(self.sock)
+        )
+        poller, lookout = SimpleNamespace(modify=lambda *_: None), SimpleNamespace(merged=self.merges.append)
+        self.lanes = lanes.Lanes(poller, self.clock, lookout)
+        self.read(HEAD)
+
+    def read(self, *packets):
+        for packet in packets:
+            self.peer.sendall(packet)
+        self.sock.recv(sum(map(len, packets)), socket.MSG_PEEK | socket.MSG_WAITALL)
+        for _, _, taken in self.lanes.read([(self.connection.fd, READ)]):
+            self.lanes.close(self.connection)
+            data, at_ns = self.clock.receive(self.sock, taken)
+            self.connection.reads += 1
+            self.general_reads += 1
+            self.exchange.receive(data, at_ns)
+            if self.fast and data.endswith(b"\n"):
+                self.lanes.open(self.connection, self.exchange)
+
+    def record(self):
+        self.lanes.close(self.connection)
+        self.exchange.fill(record := Record(index=0, status="ok", sent_us=0, end_us=0))
+        return record
 
 
-def open_lane(sock):
-    return CountingLane(sock, plain_shape(RAW[6:]), array("q"), 0)
+def outcome(wire, reads, **options):
+    """All but the times, of which only the order of the reads can be the same."""
+    reply, error = Stream(wire, **options), None
+    try:
+        for data in reads:
+            reply.read(data)
+    except ReplyError as raised:
+        error = raised.kind
+    record, reader = reply.record(), reply.exchange.reader
+    answer_is_first = record.answer_us and record.chunk_us.index(record.answer_us) == 0
+    assert record.chunk_us == sorted(record.chunk_us)
+    return error, len(record.chunk_us), reader.chunks, reader.characters, reader.answer, answer_is_first, reader.ended
 
 
-@pytest.mark.parametrize("read_lanes", READERS)
-@given(st.lists(st.one_of(TEXTS, TEXTS, NOT_PLAIN), max_size=30), st.sampled_from([b"%x", b"%X", b"%06x"]))
-def test_plain_events_are_taken_and_all_others_handed_on(read_lanes, wire, items, size):
-    lane = open_lane(wire[0])
-    for item in ["first", *items]:
-        data = framed(delta(content=item) if isinstance(item, str) else item, size)
-        characters, chunks, before_us = lane.characters, lane.chunks, time.time_ns() // 1000
-        others = offer(read_lanes, wire, lane, data)
-        if isinstance(item, str):
-            assert (others, lane.characters - characters, lane.chunks - chunks) == ([], len(item), 1)
-            assert before_us <= lane.chunk_us[-1] <= time.time_ns() // 1000
-        else:
-            assert (others[0][2][0], lane.characters, lane.chunks) == (data, characters, chunks)
+@given(
+    st.lists(st.lists(BODIES, min_size=1, max_size=3), max_size=12),
+    st.sampled_from([b"%x", b"%X", b"%08x"]),
+    st.booleans(),
+)
+def test_any_events_give_what_the_general_way_gives(wire, groups, size, continues):
+    reads = [b"".join(framed(body, size) for body in group) for group in groups]
+    assert outcome(wire, reads, continues=continues) == outcome(wire, reads, continues=continues, fast=False)
 
 
-@given(st.data())
-def test_both_readers_agree_on_damaged_chunks(wire, data):
-    chunk = bytearray(framed(delta(content="token")))
-    start = data.draw(st.integers(0, len(chunk)))
-    chunk[start : start + data.draw(st.integers(0, 2))] = data.draw(st.binary(max_size=2))
-    seen = []
-    for read_lanes in (lanes.read_lanes_in_python, lanes.read_lanes):
-        offer(read_lanes, wire, lane := open_lane(wire[0]), framed(delta(content="first")))
-        others = offer(read_lanes, wire, lane, chunk)
-        seen.append(([read[0] for _, _, read in others], lane.characters, lane.chunks))
-    assert seen[0] == seen[1]
+def test_a_chunk_cut_or_damaged_at_any_byte_gives_what_the_general_way_gives(wire):
+    chunk = framed(delta(content="token"))
+    for at in range(1, len(chunk)):
+        damaged = [[chunk[:at] + other + chunk[at + 1 :]] for other in (b"", b'"', b"\\", b"\n", b"0", b"\xff")]
+        for middle in ([chunk[:at], chunk[at:]], *damaged):
+            reads = [chunk, *middle, chunk]
+            assert outcome(wire, reads, continues=True) == outcome(wire, reads, continues=True, fast=False), reads
 
 
-@pytest.mark.parametrize("read_lanes", READERS)
-def test_other_news_and_doubtful_stamps_go_the_general_way(read_lanes, wire):
-    lane, data, fd = open_lane(wire[0]), framed(RAW), wire[0].fileno()
-    assert offer(read_lanes, wire, lane, data, event=READ | WRITE) == [(fd, READ | WRITE, None)]
-    assert read_lanes([(fd, READ)], {}, *EVER) == [(fd, READ, None)]
-    ((_, _, (read, wall_ns)),) = read_lanes([(fd, READ)], {fd: lane}, 0, 0, 1)
-    assert (read, lane.chunks) == (data, 0) and 0 < wall_ns <= time.time_ns()
-
-
-@pytest.mark.skipif(not lanes.COMPILED, reason="not built")
 @pytest.mark.parametrize("ending", [b"\n\n", b"\r\n\r\n"])
-def test_the_compiled_reader_decodes_only_what_it_does_not_recognise(wire, ending):
-    lane = open_lane(wire[0])
-    for text in ("first", "a", "much longer " * 30, "中", "b"):
-        assert offer(lanes.read_lanes, wire, lane, framed(delta(content=text)[:-2] + ending)) == []
-    assert (lane.chunks, lane.decoded) == (5, 2)
+def test_only_an_event_that_is_not_recognised_is_decoded(wire, monkeypatch, ending):
+    decoded, decode = [], PlainEvents.__call__
+    monkeypatch.setattr(PlainEvents, "__call__", lambda self, data: decoded.append(data) or decode(self, data))
+    reply, texts = Stream(wire, continues=True), ["first", "a", "much longer " * 30, "中", "b"]
+    for text in texts:
+        reply.read(framed(delta(content=text)[:-2] + ending))
+    assert (len(reply.record().chunk_us), reply.exchange.reader.answer) == (5, texts)
+    assert (reply.general_reads, len(decoded)) == (1, 2)
 
 
-@given(st.lists(TEXTS, min_size=2, max_size=6), st.one_of(st.none(), NOT_PLAIN))
-def test_merged_chunks_are_taken_all_or_none(texts, other):
-    lane = open_lane(None)
-    bodies = [delta(content=text) for text in texts] + [other] * bool(other)
-    taken = lane.take_several(b"".join(map(framed, bodies)), 5000)
-    expected = [] if other else texts
-    assert (taken, list(lane.chunk_us), lane.characters) == (len(expected), [5] * len(expected), len("".join(expected)))
+def test_a_chunk_has_the_time_of_its_packet(wire):
+    reply = Stream(wire)
+    before_ns = time.perf_counter_ns()
+    reply.peer.sendall(framed(RAW))
+    reply.sock.recv(1, socket.MSG_PEEK)
+    after_ns = time.perf_counter_ns()
+    time.sleep(0.02)
+    assert reply.lanes.read([(reply.connection.fd, READ)]) == []
+    assert before_ns - 200_000 < reply.exchange.sent_ns + 1000 * reply.record().chunk_us[0] < after_ns + 200_000
 
 
-@pytest.mark.skipif(not lanes.COMPILED, reason="not built")
-def test_the_compiled_reader_leaks_nothing(wire):
-    lane, reads = open_lane(wire[0]), [framed(body) for body in (delta(content="a"), delta(content="中"), DONE)]
-    blocks, references = sys.getallocatedblocks(), sys.getrefcount(lane.chunk_us)
-    for data in reads * 5000:
-        offer(lanes.read_lanes, wire, lane, data)
-    gained = sys.getrefcount(lane.chunk_us) - references
-    assert (lane.chunks, gained) == (10_000, 0)
-    assert sys.getallocatedblocks() - blocks < 2500
+def test_a_doubtful_stamp_goes_the_general_way(wire):
+    reply = Stream(wire)
+    reply.clock.high_ns = 1
+    reply.read(framed(RAW))
+    assert (reply.general_reads, len(reply.record().chunk_us)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("packets", "unwatched_ns", "doubted"),
+    [([framed(RAW)] * 2, 10**9, [1]), ([framed(RAW) * 2], 10**9, []), ([framed(RAW)] * 2, -(10**12), [])],
+)
+def test_a_late_read_is_doubted_only_if_it_merged_packets(wire, packets, unwatched_ns, doubted):
+    reply = Stream(wire)
+    reply.read(framed(RAW))
+    reply.clock.watched_ns = time.perf_counter_ns() - unwatched_ns
+    reply.read(*packets)
+    record = reply.record()
+    assert (len(record.chunk_us), reply.general_reads, len(reply.merges)) == (3, 1, len(doubted))
+    assert record.late_reads == [(chunk, record.chunk_us[chunk]) for chunk in doubted]
+
+
+def test_nothing_leaks(wire):
+    def replies(count):
+        for _ in range(count):
+            reply = Stream(wire, continues=True)
+            reply.clock.watched_ns = 0
+            for packets in ([RAW], [RAW, delta(content="中")], [RAW, DONE]):
+                reply.read(*map(framed, packets))
+            reply.exchange.parser.close()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    warm = replies(100)
+    assert replies(2000) - warm < 1000

@@ -1,7 +1,12 @@
 """What workers share."""
 
 import os
+import re
+import sys
+import threading
+from pathlib import Path
 
+import psutil
 import pytest
 
 import infermeter
@@ -43,3 +48,22 @@ def test_the_largest_pool_of_slots_never_blocks_a_release():
     assert sum(1 for _ in iter(slots.acquire, None)) == slots.capacity >= 1024
     os.close(slots.read_fd)
     os.close(slots.write_fd)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_nothing_holds_up_a_worker_that_shares_its_core_and_the_caller_keeps_its_priority(tmp_path, monkeypatch):
+    def look(_):
+        for child in psutil.Process().children():
+            if "infermeter._driver.worker" in " ".join(child.cmdline()):
+                tables.append(int(re.search(r"FDSize:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]))
+        priorities.update(os.getpriority(os.PRIO_PROCESS, thread.native_id) for thread in gathering())
+        return tokens()
+
+    def gathering():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("gathering")]
+
+    tables, priorities, own = [], set(), os.nice(0)
+    monkeypatch.setattr("infermeter._driver.crew.usable_cores", lambda: 1)
+    with Mock(look) as mock:
+        infermeter.run(mock.url, model="m", no_probe=True, warmup=0, requests=1, out=tmp_path)
+    assert min(tables) >= 1024 and (priorities, os.nice(0)) == ({min(19, own + 10)}, own)

@@ -21,12 +21,6 @@ def portable() -> bool:
     return sys.platform != "linux" or os.environ.get("INFERMETER_PORTABLE") == "1"
 
 
-def receive_stamped(sock: socket.socket) -> Stamped:
-    data, ancillary, _, _ = sock.recvmsg(READ_SIZE, 32)
-    seconds, nanoseconds = _TIMESPEC(ancillary[0][2]) if ancillary else (0, 0)
-    return data, seconds * 1_000_000_000 + nanoseconds
-
-
 class UserClock:
     """`watched_ns` is the last moment at which news on any socket would have been noticed at once."""
 
@@ -74,7 +68,7 @@ class KernelClock(UserClock):
             self._follow_wall_clock()
 
     def receive(self, sock: socket.socket, taken: Stamped | None = None) -> tuple[bytes, int]:
-        data, wall = taken or receive_stamped(sock)
+        data, wall = taken or _receive_stamped(sock)
         self.stamped = wall > 0
         if not wall:
             return data, perf_counter_ns()
@@ -103,6 +97,12 @@ class KernelClock(UserClock):
         now = perf_counter_ns()
         readings = [wall - offset for offset in (self.offset_ns, self._earlier_offset) if wall - offset <= now]
         return min(readings, key=lambda at: abs(at - self.watched_ns), default=now)
+
+
+def _receive_stamped(sock: socket.socket) -> Stamped:
+    data, ancillary, _, _ = sock.recvmsg(READ_SIZE, 32)
+    seconds, nanoseconds = _TIMESPEC(ancillary[0][2]) if ancillary else (0, 0)
+    return data, seconds * 1_000_000_000 + nanoseconds
 
 
 def _wall_offset() -> int:

@@ -1,6 +1,9 @@
 """The parent's workers: hires them, shares a job out among them and dismisses them."""
 
 import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 from infermeter._driver import messages
@@ -12,6 +15,8 @@ from infermeter._driver.ray_cluster import Cluster
 from infermeter._driver.shared_slots import SharedSlots
 from infermeter._load.pacer import Share
 from infermeter._model.errors import MeasurementError
+
+_NICENESS = 10  # a tenth of a contested core
 
 
 class Crew:
@@ -73,8 +78,10 @@ class Crew:
 
     def drive(self, watcher: Watcher) -> Outcome:
         """Run the prepared job."""
+        gathering = Gathering(self._working, self._offsets, self._inbox, watcher)
+        shares_a_core = sys.platform == "linux" and not self._cluster and len(self._working) >= usable_cores()
         try:
-            outcome = Gathering(self._working, self._offsets, self._inbox, watcher).run()
+            outcome = _giving_way(gathering.run) if shares_a_core else gathering.run()
         except BaseException:
             self.dismiss()
             raise
@@ -98,3 +105,11 @@ class Crew:
             if isinstance(report, Lost):
                 raise MeasurementError(f"{worker_name(links, number)} was lost before the load began: {report.why}.")
             waiting -= isinstance(report, messages.Ready)
+
+
+def _giving_way(gather: Callable[[], Outcome]) -> Outcome:
+    """Storing records can wait, and a worker's reads cannot. A lowered priority is for good, so it is one thread's."""
+    thread = ThreadPoolExecutor(1, "gathering", initializer=os.nice, initargs=(_NICENESS,))
+    outcome = thread.submit(gather)
+    thread.shutdown(wait=False)  # if the wait is interrupted, it ends with the workers
+    return outcome.result()

@@ -1,20 +1,16 @@
 """One HTTP request and its reply, from the first byte to the record."""
 
-import socket
-
 import httptools
 
-from infermeter._driver.lane import Lane
 from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
 from infermeter._protocols.apis import APIS
-from infermeter._protocols.generation import GenerationReader
 from infermeter._protocols.http1 import MAX_HEAD_BYTES, Inflater, ReplyParser
 from infermeter._protocols.json_body import error_text
+from infermeter._protocols.openai import OpenAiReader
 
 _MAX_ERROR_BYTES = 1 << 16
-_EAGER_TRIES, _LATER_TRIES_EVERY = 3, 8
 
 
 class _ErrorReader(Reader):
@@ -42,8 +38,7 @@ class Exchange:
         self.late_reads: list[tuple[int, int]] = []
         self._inflater: Inflater | None = None
         self._framing_bytes = 0  # since the last byte of the body
-        self._has_plain_chunks = flight.call.target.api in ("chat", "completions")
-        self._misses = 0
+        self.idle_lanes = 0  # how often in a row a lane could have opened and took nothing
 
     def receive(self, data: bytes, at_ns: int) -> int:
         """Return how many things the read held from its first output on: events, HTTP chunks, the body's end."""
@@ -85,22 +80,12 @@ class Exchange:
         pieces.clear()
         return things + parser.complete
 
-    def open_lane(self, sock: socket.socket, last_read: bytes) -> Lane | None:
-        """If the next chunks will likely be plain ones. A stream that gained nothing by it asks less and less often."""
-        between_chunks = self.parser.chunk_ended and last_read.endswith(b"\n") and not self._inflater
-        if not (self._has_plain_chunks and between_chunks and isinstance(self.reader, GenerationReader)):
-            return None
-        self._misses += 1
-        if self._misses > _EAGER_TRIES and self._misses % _LATER_TRIES_EVERY:
-            return None
-        shape = self.reader.plain_shape()
-        return shape and Lane(sock, shape, self.reader.chunk_us, self.sent_ns)
-
-    def close_lane(self, lane: Lane) -> None:
-        assert isinstance(self.reader, GenerationReader)
-        if chunks := lane.chunks:
-            self.reader.count_plain(chunks, lane.characters)
-            self.active_ns, self._misses = lane.last_ns, 0
+    @property
+    def between_plain_events(self) -> bool:
+        """Whether the next read may start with an event that `PlainEvents` knows, if the last one ended a line."""
+        if not (self.parser.between_chunks and isinstance(self.reader, OpenAiReader)):
+            return False
+        return self.reader.between_events and not self._inflater
 
     def finish(self, *, hung_up: bool) -> None:
         """The reply is over, at its proper end or not; raise ReplyError unless it is whole."""

@@ -6,10 +6,10 @@ from time import perf_counter_ns
 from infermeter._driver.clock import LATE_NS, KernelClock, Stamped, UserClock, portable
 from infermeter._driver.connection import Connection
 from infermeter._driver.exchange import Exchange
-from infermeter._driver.lane import Lane, read_lanes
+from infermeter._driver.lanes import Lanes
 from infermeter._driver.lookout import Lookout
 from infermeter._driver.messages import Job
-from infermeter._driver.poller import ARRIVALS, READ, WRITE, Epoll, Events, Selector
+from infermeter._driver.poller import READ, WRITE, Epoll, Events, Selector
 from infermeter._driver.pools import Pool, Pools, connect_error, find_route
 from infermeter._driver.transport import CANCELLED, Flight, Landed
 from infermeter._io.http import connection_advice
@@ -18,7 +18,7 @@ from infermeter._model.errors import MeasurementError
 from infermeter._model.spec import ClientFacts
 from infermeter._protocols.api import Call, ReplyError
 from infermeter._protocols.apis import APIS
-from infermeter._protocols.generation import MAX_CHUNKS
+from infermeter._protocols.generation import MAX_CHUNKS, too_many_chunks
 from infermeter._protocols.http1 import RequestWriter
 
 _READS_PER_TURN = 64  # then the loop may send what has come due
@@ -34,9 +34,9 @@ class HttpTransport:
         self._clock = UserClock() if portable() else KernelClock()
         self._poller = Selector() if portable() else Epoll()
         self._lookout = Lookout(self._poller, self._clock)
+        self._lanes = Lanes(self._poller, self._clock, self._lookout)
         self._by_client = job.spec.load.shape == "clients"
         self._busy: dict[Connection, None] = {}
-        self._lanes: dict[int, Lane] = {}
         self._news: Events = []
         self._tidied_ns = perf_counter_ns()
         self._reads = self._ends = self._open_chunks = self._longest_blind_ns = 0
@@ -73,20 +73,15 @@ class HttpTransport:
                 self._longest_blind_ns = max(self._longest_blind_ns, self._lookout.blind_ns)
         turn, self._news = news[:_READS_PER_TURN], news[_READS_PER_TURN:]
         self._reads += len(turn)
-        if self._lanes and isinstance(clock := self._clock, KernelClock):
-            others = read_lanes(turn, self._lanes, clock.offset_ns, clock.low_ns, clock.high_ns)
-        else:
-            others = [(fd, event, None) for fd, event in turn]
-        for fd, event, taken in others:
+        for fd, event, taken in self._lanes.read(turn):
             if connection := self._pools.by_fd.get(fd):
-                if not taken:
-                    self._close_lane(connection)
+                self._lanes.close(connection)
                 if taken or self._has_bytes(connection, event):
                     self._read(connection, taken)
         return bool(self._news)
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
-        if len(self._lanes) > _MANY_LANES and now_ns - self._tidied_ns < _BUSY_TIDY_NS:
+        if len(self._lanes.by_fd) > _MANY_LANES and now_ns - self._tidied_ns < _BUSY_TIDY_NS:
             return self._open_chunks
         chunks = streaming = 0
         # What came while the loop was away has not been read yet, so it must not count as silence.
@@ -94,13 +89,14 @@ class HttpTransport:
         for connection in list(self._busy):
             exchange = connection.exchange
             assert exchange
-            reader, lane = exchange.reader, self._lanes.get(connection.fd)
-            active_ns = max(lane.last_ns, exchange.active_ns) if lane else exchange.active_ns
+            reader, lane = exchange.reader, self._lanes.by_fd.get(connection.fd)
+            active_ns = lane.last_ns if lane else exchange.active_ns
             if reader:
-                chunks += len(lane.chunk_us) if lane else reader.chunks
+                chunks += reader.chunks + (lane.chunks if lane else 0)
                 streaming += active_ns > self._tidied_ns
-            if lane and len(lane.chunk_us) > MAX_CHUNKS:  # the reader then refuses the next chunk
-                self._close_lane(connection)
+                if lane and reader.chunks + lane.chunks > MAX_CHUNKS:
+                    self._land(connection, too_many_chunks(), now_ns)
+                    continue
             if reader and reader.ended:
                 exchange.marked_ns = exchange.marked_ns or active_ns
                 if seen_ns - exchange.marked_ns > _END_GRACE_NS:
@@ -163,8 +159,6 @@ class HttpTransport:
         try:
             raw, at_ns = clock.receive(connection.sock, taken)
             connection.reads += 1
-            if taken and self._took_several(connection, exchange, raw, at_ns):
-                return None
             data = connection.decrypt(raw)
             if not data:
                 return None if data is None else self._end(connection, hung_up=True)
@@ -182,33 +176,9 @@ class HttpTransport:
             self._end(connection)
         elif connection.tls_closed:
             self._end(connection, hung_up=True)
-        elif (
-            clock.stamped
-            and data is raw
-            and not connection.unsent
-            and (lane := exchange.open_lane(connection.sock, data))
-        ):
-            self._lanes[connection.fd] = lane
-            self._poller.modify(connection.fd, ARRIVALS)
+        elif data is raw and data.endswith(b"\n") and not connection.unsent:
+            self._lanes.open(connection, exchange)
         return None
-
-    def _took_several(self, connection: Connection, exchange: Exchange, data: bytes, at_ns: int) -> bool:
-        """Whether the stream's lane could take this read after all; if not, the lane closes."""
-        lane = self._lanes[connection.fd]
-        if not (count := lane.take_several(data, at_ns)):
-            self._close_lane(connection)
-            return False
-        connection.reads -= count  # on closing, a lane counts one read per chunk
-        if at_ns > self._clock.watched_ns + LATE_NS:
-            chunk = (exchange.reader.chunks if exchange.reader else 0) + lane.chunks - count
-            self._doubt(connection, exchange, chunk, at_ns, connection.reads + lane.chunks)
-        return True
-
-    def _close_lane(self, connection: Connection) -> None:
-        if (lane := self._lanes.pop(connection.fd, None)) and connection.exchange:
-            connection.reads += lane.chunks
-            connection.exchange.close_lane(lane)
-            self._poller.modify(connection.fd, READ)
 
     def _has_bytes(self, connection: Connection, event: int) -> bool:
         """Handle any news but a reply's bytes; return whether there are such bytes."""
@@ -250,12 +220,12 @@ class HttpTransport:
         things = exchange.receive(data, at_ns)
         has_output = bool(exchange.reader and exchange.reader.chunks > chunk)
         if (has_output and things > 1) if self._clock.stamped else (has_output or exchange.parser.complete):
-            self._doubt(connection, exchange, chunk, at_ns, connection.reads)
+            self._doubt(connection, exchange, chunk, at_ns)
 
-    def _doubt(self, connection: Connection, exchange: Exchange, chunk: int, at_ns: int, reads: int) -> None:
+    def _doubt(self, connection: Connection, exchange: Exchange, chunk: int, at_ns: int) -> None:
         """Unless every read of this reply was a single packet, by the kernel's count."""
         packets = self._clock.packets(connection.sock) if self._clock.stamped else None
-        if not packets or packets - reads != connection.merged_before:
+        if not packets or packets - connection.reads != connection.merged_before:
             self._lookout.merged(at_ns)
             exchange.late_reads.append((chunk, (at_ns - max(self._clock.watched_ns, exchange.sent_ns)) // 1000))
 
@@ -285,7 +255,7 @@ class HttpTransport:
         return self._land(connection, flight.overdue(whole_ns, whole_ns), exchange.active_ns)
 
     def _land(self, connection: Connection, error: ReplyError | None, end_ns: int) -> None:
-        self._close_lane(connection)
+        self._lanes.close(connection)
         exchange, connection.exchange = connection.exchange, None
         assert exchange
         del self._busy[connection]

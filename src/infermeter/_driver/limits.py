@@ -12,6 +12,7 @@ STREAMS_PER_WORKER = 200
 TOKENS_PER_S_PER_WORKER = 10_000
 REQUESTS_PER_S_PER_WORKER = 1_000
 _OTHER_FILES = 32
+_FILE_TABLE = 1 << 16
 _WINDOWS_SOCKETS = 512  # what select() takes there
 
 
@@ -50,6 +51,14 @@ def raise_open_files() -> float:
             except (ValueError, OSError):
                 continue
     return math.inf if soft == resource.RLIM_INFINITY else soft - _OTHER_FILES
+
+
+def widen_file_table(files: float) -> None:
+    """Linux doubles a process's table of files as it fills, and with threads each doubling blocks for about 10 ms."""
+    if sys.platform == "linux":
+        import fcntl
+
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, int(max(0, min(files, _FILE_TABLE - 1)))))
 
 
 def check_open_files(load: Load, workers: int, allowed: float) -> None:

@@ -8,7 +8,7 @@ import threading
 import traceback
 from queue import SimpleQueue
 
-from infermeter._driver.limits import raise_open_files
+from infermeter._driver.limits import raise_open_files, widen_file_table
 from infermeter._driver.loop import Loop
 from infermeter._driver.messages import Channel, Failed, Job, Order, Report
 from infermeter._model.errors import InfermeterError, MeasurementError
@@ -16,7 +16,7 @@ from infermeter._model.errors import InfermeterError, MeasurementError
 
 def work(channel: Channel) -> None:
     """Carry out jobs for ever."""
-    raise_open_files()
+    widen_file_table(raise_open_files())
     sys.setswitchinterval(0.0002)  # the threads that carry messages must not hold the loop up
     gc.disable()
     while True:

@@ -2,15 +2,19 @@
 
 from array import array
 from codecs import BOM_UTF8
+from collections.abc import Iterable
 
 from infermeter._model.record import Record
 from infermeter._protocols.api import Call, Reader, ReplyError
-from infermeter._protocols.plain import Shape, plain_shape
 from infermeter._protocols.sse import EventSplitter, too_large
 
 MAX_CHUNKS = 2_000_000
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_LIKELY_TOKEN = 8  # where chunks average more characters than this, they hold several tokens
+
+
+def too_many_chunks() -> ReplyError:
+    return ReplyError("too_large", f"The reply went on past {MAX_CHUNKS:,} chunks.")
 
 
 class GenerationReader(Reader):
@@ -29,7 +33,6 @@ class GenerationReader(Reader):
         self.answer: list[str] | None = [] if call.continues else None
         self._events: EventSplitter | None = None
         self._whole: bytearray | None = None
-        self._last_event = b""
 
     def on_event(self, data: bytes, at_us: int) -> None:
         raise NotImplementedError
@@ -50,7 +53,7 @@ class GenerationReader(Reader):
                 self.answer_us = at_us
             self.chunks += 1
             if self.chunks > MAX_CHUNKS:
-                raise ReplyError("too_large", f"The reply went on past {MAX_CHUNKS:,} chunks.")
+                raise too_many_chunks()
 
     def feed(self, data: bytes, at_us: int) -> int:
         splitter = self._events
@@ -66,20 +69,25 @@ class GenerationReader(Reader):
         for event in events:
             if not self.ended:
                 self.on_event(event, at_us)
-                self._last_event = event
         if fault and not self.ended:
             raise ReplyError(fault.kind, str(fault))
         return len(events) + splitter.comments - comments
 
-    def plain_shape(self) -> Shape | None:
-        """The shape of the last event, if more of it would only need `count_plain`."""
-        quiet = self._events and self._events.idle and self.answer is None and not self.ended
-        return plain_shape(self._last_event) if quiet else None
+    @property
+    def between_events(self) -> bool:
+        return not self.ended and (self._events.idle if self._events else self._whole is None)
 
-    def count_plain(self, chunks: int, characters: int) -> None:
-        """Take note of chunks whose times were appended to `chunk_us` from outside."""
-        self.chunks += chunks
+    def take_plain(self, chunk_us: bytes, characters: int, texts: Iterable[str], *, is_answer: bool) -> None:
+        """A run of events that held only text, and were read elsewhere."""
+        self._events = self._events or EventSplitter(self.call.target.max_event_bytes)
+        first = len(self.chunk_us)
+        self.chunk_us.frombytes(chunk_us)
+        self.chunks += len(self.chunk_us) - first
         self.characters += characters
+        if is_answer and self.answer_us is None:
+            self.answer_us = self.chunk_us[first]
+        if is_answer and self.answer is not None:
+            self.answer += texts
 
     def _feed_unstreamed(self, data: bytes, at_us: int) -> int:
         limit = self.call.target.max_event_bytes

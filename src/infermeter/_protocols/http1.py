@@ -61,7 +61,7 @@ class ReplyParser:
         self.headers: dict[str, str] = {}
         self.complete = False
         self.keep_alive = False
-        self.chunk_ended = False  # and no other has begun
+        self.between_chunks = False  # but for part of a size line
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         # Other clients, the probe's included, take these. They endanger only a proxy, which passes messages on.
         self._parser.set_dangerous_leniencies(
@@ -86,12 +86,13 @@ class ReplyParser:
         assert self._parser
         if (status := self._parser.get_status_code()) >= 200 and not self.status:
             self.status, self.keep_alive = status, self._parser.should_keep_alive()
+            self.between_chunks = self.headers.get("transfer-encoding") == "chunked"
 
     def on_chunk_header(self) -> None:
-        self.chunk_ended = False
+        self.between_chunks = False
 
     def on_chunk_complete(self) -> None:
-        self.chunk_ended = True
+        self.between_chunks = True
 
     def on_message_complete(self) -> None:
         self.complete = bool(self.status)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
+from msgspec.json import Decoder
 
 T = TypeVar("T")
 _Text = Annotated[str, Meta(min_length=1)]
@@ -55,24 +55,36 @@ class _Chunk(Struct, Generic[T], gc=False):
     modality: Literal["text"] | None = None
 
 
-class Shape(NamedTuple):
+class _Shape(NamedTuple):
     decode: Callable[[bytes], Any]  # raises ValueError unless the event has this shape
     text: Callable[[Any], str]  # of the decoded event's one choice
+    is_answer: bool
 
 
 _SHAPES = (
-    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_Answer]]).decode, attrgetter("delta.content")),
-    Shape(msgspec.json.Decoder(_Chunk[_TextChoice]).decode, attrgetter("text")),
-    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_ReasoningContent]]).decode, attrgetter("delta.reasoning_content")),
-    Shape(msgspec.json.Decoder(_Chunk[_ChatChoice[_Reasoning]]).decode, attrgetter("delta.reasoning")),
+    _Shape(Decoder(_Chunk[_ChatChoice[_Answer]]).decode, attrgetter("delta.content"), True),
+    _Shape(Decoder(_Chunk[_TextChoice]).decode, attrgetter("text"), True),
+    _Shape(Decoder(_Chunk[_ChatChoice[_ReasoningContent]]).decode, attrgetter("delta.reasoning_content"), False),
+    _Shape(Decoder(_Chunk[_ChatChoice[_Reasoning]]).decode, attrgetter("delta.reasoning"), False),
 )
 
 
-def plain_shape(event: bytes) -> Shape | None:
-    for shape in _SHAPES:
-        try:
-            shape.decode(event)
-        except (ValueError, RecursionError):
-            continue
-        return shape
-    return None
+class PlainEvents:
+    """A run of plain events, all of the shape of the first."""
+
+    __slots__ = ("_shapes", "is_answer")
+
+    def __init__(self) -> None:
+        self._shapes: tuple[_Shape, ...] = _SHAPES
+        self.is_answer = False
+
+    def __call__(self, event: bytes) -> str:
+        """Its text; empty if it does not belong to the run."""
+        for shape in self._shapes:
+            try:
+                choice = shape.decode(event).choices[0]
+            except (ValueError, RecursionError):
+                continue
+            self._shapes, self.is_answer = (shape,), shape.is_answer
+            return shape.text(choice)
+        return ""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from infermeter._driver.lane import COMPILED
+from infermeter._driver import lanes
 from infermeter._driver.limits import raise_open_files, usable_cores
 from infermeter._io.http import http_client
 from infermeter._model.checkup import Checkup, DemandFlags, Need, Rung
@@ -163,7 +163,7 @@ def _warnings(rungs: list[Rung], clock: str, connections: float, need: Need | No
     if clock != "kernel":
         message = "Reads are timed in user space, which is less exact under load. Linux stamps them in the kernel."
         yield Note("user_clock", message)
-    elif not COMPILED:
+    elif not lanes.BUILT:
         message = (
             "The C reader is not built, which halves the ceiling. Reinstall with a C compiler and Python's headers."
         )
