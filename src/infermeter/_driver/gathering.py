@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 from infermeter._driver import messages
 from infermeter._driver.links import Link, Lost
 from infermeter._driver.messages import Batch, Drain, Go, Report, Stop
-from infermeter._model.record import Record
 from infermeter._model.spec import ClientFacts
 
 _LEAD_NS = 10_000_000  # between the order to go and the first request
@@ -21,7 +20,7 @@ class Watcher(Protocol):
     def starting(self, origin_unix_s: float) -> None:
         """The load is about to start, at about this time."""
 
-    def ended(self, records: list[tuple[Record, bytes]]) -> None: ...
+    def ended(self, records: messages.Ended) -> None: ...
 
     def order(self, in_flight: int, chunks: int) -> Drain | Stop | None:
         """Asked many times a second; None lets the load go on."""
@@ -99,7 +98,7 @@ class Gathering:
             return
         if isinstance(report, Batch):
             self._latest[number] = report._replace(ended=[])
-            self._watcher.ended(report.ended)
+            self._watcher.ended([pair for packed in report.ended for pair in messages.unpack(packed)])
             # Silence is counted in the others' reports and in empty waits, so a paused parent blames nobody.
             self._count_silence(0.05 / len(self._silent_s))
             if number in self._silent_s:

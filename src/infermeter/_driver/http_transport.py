@@ -22,7 +22,6 @@ from infermeter._protocols.generation import MAX_CHUNKS, too_many_chunks
 from infermeter._protocols.http1 import RequestWriter
 
 _READS_PER_TURN = 64  # then the loop may send what has come due
-_MANY_LANES, _BUSY_TIDY_NS = 100, 240_000_000  # with so many streams, looking at each one is done less often
 _END_GRACE_NS = 200_000_000  # for the HTTP body to end after the API's end marker
 
 
@@ -39,7 +38,7 @@ class HttpTransport:
         self._busy: dict[Connection, None] = {}
         self._news: Events = []
         self._tidied_ns = perf_counter_ns()
-        self._reads = self._ends = self._open_chunks = self._longest_blind_ns = 0
+        self._reads = self._ends = self._longest_blind_ns = 0
         self._connect(job, seats)
 
     def facts(self) -> ClientFacts:
@@ -81,8 +80,6 @@ class HttpTransport:
         return bool(self._news)
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
-        if len(self._lanes.by_fd) > _MANY_LANES and now_ns - self._tidied_ns < _BUSY_TIDY_NS:
-            return self._open_chunks
         chunks = streaming = 0
         # What came while the loop was away has not been read yet, so it must not count as silence.
         seen_ns = min(now_ns, self._clock.watched_ns)
@@ -111,7 +108,7 @@ class HttpTransport:
         seconds = (now_ns - self._tidied_ns) / 1e9
         request_s = len(self._busy) * seconds / self._ends if self._ends else math.inf
         self._lookout.choose_nap(self._reads / seconds, streaming, request_s)
-        self._tidied_ns, self._reads, self._ends, self._open_chunks = now_ns, 0, 0, chunks
+        self._tidied_ns, self._reads, self._ends = now_ns, 0, 0
         return chunks
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """One worker's part of one measurement: send what is due, read what has come, pass the records on."""
 
 import gc
-import math
 import time
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -10,8 +9,9 @@ from msgspec import structs
 
 from infermeter._driver.bodies import Bodies
 from infermeter._driver.http_transport import HttpTransport
+from infermeter._driver.logbook import Landing, Logbook
 from infermeter._driver.messages import Batch, BurstEnded, Channel, Done, Drain, Go, Job, Ready
-from infermeter._driver.transport import CANCELLED, GAVE_UP, Flight, Landed, Transport
+from infermeter._driver.transport import Flight, Landed, Transport
 from infermeter._load.pacer import Pacer
 from infermeter._model.record import Record
 from infermeter._protocols.api import Reader, ReplyError
@@ -19,6 +19,7 @@ from infermeter._protocols.api import Reader, ReplyError
 _LONGEST_WAIT_S = 0.005
 _SLOT_WAIT_S = 0.0005  # another worker may free a slot at any moment
 _TIDY_NS = 50_000_000
+_MANY_IN_FLIGHT, _BUSY_TIDY_NS = 100, 200_000_000  # with so many, looking at each one is done less often
 _BUILDING_NS = 400_000
 _SENDS_PER_TURN = 16
 _BACK_OFF_S = 0.05  # after a failed connect, or a closed loop would spin on a dead server
@@ -39,7 +40,7 @@ class Loop:
         self._transport = _open_transport(job, self._pacer.seats, self._landed)
         self._bodies = Bodies(job, self._pacer, self._transport.frame)
         self._replies: dict[int, list[str]] = {}
-        self._ended: list[tuple[Record, bytes]] = []
+        self._logbook = Logbook(job)
         self._start_ns = self._sent = self._chunks = 0
         self._awaits_go = False
 
@@ -50,7 +51,8 @@ class Loop:
                 self._bodies.build_ahead()
             self._channel.report(Ready())
             if isinstance(order := self._channel.orders.get(), Go):
-                self._start_ns, cpu_s = order.at_ns, time.process_time()
+                self._start_ns = self._logbook.start_ns = order.at_ns
+                cpu_s = time.process_time()
                 self._send_and_read()
                 cpu_share = (time.process_time() - cpu_s) / max(0.05, (perf_counter_ns() - order.at_ns) / 1e9)
         finally:
@@ -79,11 +81,12 @@ class Loop:
             if now_ns >= tidy_ns:
                 self._report(transport.tidy(now_ns, due_ns - now_ns < 2e9 or pacer.between_bursts))
                 gc.collect(0)
-                tidy_ns = now_ns + _TIDY_NS
+                tidy_ns = now_ns + (_BUSY_TIDY_NS if pacer.in_flight > _MANY_IN_FLIGHT else _TIDY_NS)
             elif not more_news:
                 until_ns = now_ns + _BUILDING_NS
                 while bodies.wanted and (now_ns := perf_counter_ns()) < min(until_ns, due_ns - bodies.cost_ns):
                     bodies.build_ahead()
+            self._logbook.catch_up()
             longest_s = _SLOT_WAIT_S if pacer.blocked and self._job.slots else _LONGEST_WAIT_S
             more_news = transport.wait(max(0.0, min(longest_s, (due_ns - perf_counter_ns()) / 1e9)))
 
@@ -97,8 +100,7 @@ class Loop:
         return isinstance(order, Go | Drain)
 
     def _report(self, open_chunks: int) -> None:
-        self._channel.report(Batch(self._ended, self._sent, self._pacer.in_flight, self._chunks + open_chunks))
-        self._ended = []
+        self._channel.report(Batch(self._logbook.take(), self._sent, self._pacer.in_flight, self._chunks + open_chunks))
 
     def _landed(
         self,
@@ -108,38 +110,13 @@ class Loop:
         fill: Callable[[Record], None],
         reader: Reader | None,
     ) -> None:
-        ticket, request = flight.ticket, flight.call.request
-        sent_ns = flight.sent_ns or end_ns
-        connecting_ns = flight.connecting_ns if flight.sent_ns else end_ns - flight.launched_ns
-        ready_ns = self._start_ns + math.floor(ticket.ready_s * 1e9)
-        record = Record(
-            measurement=self._job.measurement,
-            index=ticket.index,
-            status="ok" if not error else "cancelled" if error is CANCELLED or error.kind == GAVE_UP else "failed",
-            warmup=ticket.warmup,
-            cohort=request.cohort,
-            client=ticket.seat if self._job.spec.load.shape == "clients" else None,
-            conversation=ticket.conversation if ticket.turn or flight.call.continues else None,
-            turn=ticket.turn,
-            sent_us=(sent_ns - self._start_ns) // 1000,
-            wait_us=round((ticket.ready_s - ticket.due_s) * 1e6) + connecting_ns // 1000,
-            send_lag_us=max(0, sent_ns - connecting_ns - ready_ns) // 1000,
-            written=flight.sent_ns is not None,
-            first_byte_us=flight.first_byte_ns and (flight.first_byte_ns - sent_ns) // 1000,
-            end_us=(end_ns - sent_ns) // 1000,
-            asked_input_tokens=request.input_tokens,
-            asked_output_tokens=request.output_tokens,
-            shared_tokens=request.shared_tokens,
-        )
-        if error and error is not CANCELLED:
-            record.error, record.message = error.kind, str(error)
-        fill(record)
-        self._ended.append((record, reader.kept if reader and not error else b""))
-        self._sent -= not (ticket.warmup or record.written)
+        ticket, written = flight.ticket, flight.sent_ns is not None
+        self._logbook.add(Landing(flight, end_ns, error, fill, reader.kept if reader and not error else b""))
+        self._sent -= not (ticket.warmup or written)
         self._chunks += reader.chunks if reader else 0
         if reader and not error and flight.call.continues:
             self._replies.setdefault(ticket.conversation, []).append(reader.text)
         else:
             self._replies.pop(ticket.conversation, None)
-        at = (end_ns - self._start_ns) / 1e9 + (0 if record.written else _BACK_OFF_S)
-        self._pacer.finish(ticket, at, ok=not error, think_s=request.think_s)
+        at = (end_ns - self._start_ns) / 1e9 + (0 if written else _BACK_OFF_S)
+        self._pacer.finish(ticket, at, ok=not error, think_s=flight.call.request.think_s)

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from msgspec import msgpack
+
 from infermeter._driver.shared_slots import SharedSlots
 from infermeter._load.pacer import Share
 from infermeter._model.record import Record
 from infermeter._model.request import Workload
 from infermeter._model.spec import ClientFacts, Spec
 from infermeter._model.target import Target
+
+Ended = list[tuple[Record, bytes]]  # each with the bytes that its reader kept
+pack, unpack = msgpack.encode, msgpack.Decoder(Ended).decode  # a fifth of pickle's cost
 
 
 class Job(NamedTuple):
@@ -42,7 +47,7 @@ class Ready(NamedTuple):
 
 
 class Batch(NamedTuple):
-    ended: list[tuple[Record, bytes]]  # each with the bytes that its reader kept
+    ended: list[bytes]  # packed
     sent: int  # measured requests so far
     in_flight: int
     chunks: int  # so far, in ended and open requests

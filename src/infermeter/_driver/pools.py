@@ -1,6 +1,5 @@
 """Keeps connections ready ahead of need, and drops idle ones before the server does. There is no cap on them."""
 
-import contextlib
 import errno
 import math
 import re
@@ -140,9 +139,11 @@ class Pools:
     def top_up(self, key: int) -> None:
         pool = self._pools[key]
         spare = math.ceil(pool.rate * (0.05 + 2 * self._connecting_s))
-        with contextlib.suppress(OSError):  # a request that then finds no connection reports the cause
-            while pool.total < pool.size or (len(pool.idle) + len(pool.opening) < spare and pool.total < pool.most):
+        while pool.total < pool.size or (len(pool.idle) + len(pool.opening) < spare and pool.total < pool.most):
+            try:
                 self.open(key)
+            except OSError:  # a request that then finds no connection reports the cause
+                return
 
     def tidy(self, now_ns: int, more_to_send: bool) -> None:
         while self._idle and (now_ns - (oldest := next(iter(self._idle))).since_ns) / 1e9 > self._idle_limit_s:

@@ -61,7 +61,7 @@ class Transport(Protocol):
         """Handle some news, waiting at most this long for it. Return whether more is already waiting."""
 
     def tidy(self, now_ns: int, more_to_send: bool) -> int:
-        """Enforce the time limits; called every few tens of milliseconds. Return the open requests' chunk count."""
+        """Enforce the time limits; called 5 to 20 times a second. Return the open requests' chunk count."""
 
     def close(self) -> None:
         """Land what is in flight as CANCELLED."""

@@ -16,7 +16,7 @@ from infermeter._metrics.values import request_values
 from infermeter._model.record import DEFAULT_COHORT, Record
 from infermeter._model.spec import Spec
 
-_BATCH_CHUNKS = 6_000  # more would hold up a worker that shares the core
+_BATCH_CHUNKS = 20_000
 _SAMPLED_REQUESTS = 200
 _MAX_TURNS = 64
 _TURN_METRICS = ("ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
