@@ -156,6 +156,7 @@ def test_latency_that_never_settles_is_given_with_a_reason():
             None,
             "client_read_late",
         ),
+        (in_turn(first=105, late_reads=[(0, 980)]), None, "client_read_late"),
         (in_turn(), ClientFacts(clock="kernel", cpu_share=0.99), "client_cpu"),
     ],
 )

@@ -71,4 +71,5 @@ def _late_reads(tally: Tally) -> str | None:
 
 
 def _tolerance_ms(latency_ms: float) -> float:
-    return 1 + 0.03 * max(0.0, latency_ms - 100)
+    """A tenth of the promised millisecond is left for the error that even a timely read has."""
+    return 0.9 + 0.03 * max(0.0, latency_ms - 250)
