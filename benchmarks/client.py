@@ -68,7 +68,7 @@ def memory(referee):
 def starve(referee):
     print("rivals  rate held  TTFT p99 error ms  ITL p99 error ms  wrong  says valid")
     sound = True
-    for rivals in (0, 1, 2):
+    for rivals in (0, 1, 2, 4):
         flags = "--rate 100 --arrival constant --requests 600 --warmup 0 --output-tokens 200"
         point, truth, _ = measure(referee, 100, 10, flags, rivals)
         ttft, itl = (point["metrics"][f"{name}_ms"]["p99"] - truth[f"{name}_p99_ms"] for name in ("ttft", "itl"))
