@@ -78,6 +78,13 @@ def test_a_write_that_fails_leaves_the_earlier_file(tmp_path):
     assert (files(tmp_path), path.read_text()) == (["report.html"], "earlier")
 
 
+def test_a_private_file_stays_private(tmp_path):
+    (path := tmp_path / "points.csv").touch(mode=0o600)
+    with whole_file(path) as file:
+        file.write(b"new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
 def test_a_link_is_written_through(tmp_path):
     (link := tmp_path / "link").symlink_to("target")
     with whole_file(link) as file:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{os.urandom(8).hex()}.part")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # there may be no earlier file
+                shutil.copymode(path, draft)
             yield file
         shutil.move(draft, path)  # unlike a rename, also onto a file that is mounted into a container
     finally:
