@@ -16,6 +16,7 @@ from infermeter._model.observation import Group
 from infermeter._model.record import Record
 from infermeter._model.result import Counts, Point, Result, RuleVerdict, SloVerdict, Spread
 from infermeter._model.spec import Measurement, Spec
+from infermeter._model.study import Study
 from infermeter._model.workload import WorkloadSpec
 from infermeter._report.summary import answers
 from infermeter._store.folder import ResultFolder
@@ -166,6 +167,9 @@ def test_settings_come_back_from_csv_as_they_were(exported, imported):
         ([point()], {"complete": False}, (2, 0, 1)),
         ([point(), point(8, met=False)], {"capacity": Capacity(level=4)}, (1, 0, 0)),
         ([point(met=False)], {"capacity": Capacity(level=None)}, (1, 1, 0)),
+        ([point(), point(met=False)], {"study": Study()}, (1, 0, 0)),
+        ([point(), point(met=False, cohort="long")], {"study": Study()}, (1, 1, 0)),
+        ([point(), point(met=None, cohort="long")], {"study": Study()}, (1, 0, 1)),
     ],
 )
 def test_junit_never_passes_what_was_not_judged(exported, points, sections, outcome):

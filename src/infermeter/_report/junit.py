@@ -45,7 +45,7 @@ def _suites(result: Result) -> list[_Suite]:
     if not judged:
         raise InputError("The result has no SLO rules, so JUnit has nothing to report. Measure it with --slo.")
     if result.capacity or result.study:
-        suites = [_Suite(result.job, [_answer(result, [slo.met for _, slo in judged])])]
+        suites = [_Suite(result.job, [_answer(result, judged)])]
     else:
         named = Names(result.points)
         suites = [_Suite(named.full(point), _cases(point, slo), point) for point, slo in judged]
@@ -54,11 +54,18 @@ def _suites(result: Result) -> list[_Suite]:
     return suites
 
 
-def _answer(result: Result, verdicts: list[bool | None]) -> _Case:
-    """A search fails levels and settings on purpose, so only its answer counts."""
-    found = result.capacity.level is not None if result.capacity else True in verdicts
-    seen = result.findings[0].message if result.findings else f"{verdicts.count(True)} points met the SLO"
-    return _Case("meets the SLO", True if found else False if False in verdicts else None, seen)
+def _answer(result: Result, judged: list[tuple[Point, SloVerdict]]) -> _Case:
+    """A search fails levels and settings on purpose, so only its answer counts. A study needs one for each cohort."""
+    verdicts = [slo.met for _, slo in judged]
+    if result.capacity:
+        passed = True if result.capacity.level is not None else False if False in verdicts else None
+    else:
+        served = {point.cohort for point, slo in judged if slo.met}
+        unserved = [slo.met for point, slo in judged if point.cohort not in served]
+        passed = None if None in unserved else not unserved
+    notes = [note for note in result.findings if note.code == "no_setting"] or result.findings[:1]
+    seen = " ".join(note.message for note in notes) or f"{verdicts.count(True)} points met the SLO"
+    return _Case("meets the SLO", passed, seen)
 
 
 def _cases(point: Point, slo: SloVerdict) -> list[_Case]:
