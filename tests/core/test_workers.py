@@ -3,14 +3,18 @@
 import os
 import re
 import sys
-import threading
 from pathlib import Path
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import infermeter
+from infermeter._driver.gathering import Gathering
+from infermeter._driver.messages import Batch, Done
 from infermeter._driver.shared_slots import SharedSlots
+from infermeter._model.spec import ClientFacts
 from tests.mock import Mock, tokens
 
 
@@ -38,16 +42,42 @@ def test_workers_send_the_same_requests_under_one_limit(tmp_path, load, most):
     assert sent[0] == sent[1]
 
 
-def test_the_largest_pool_of_slots_never_blocks_a_release():
-    slots = SharedSlots.open()
+@pytest.fixture
+def slots():
+    yield (slots := SharedSlots.open())
+    for fd in slots.fds:
+        os.close(fd)
+
+
+def test_the_largest_pool_of_slots_never_blocks_a_release(slots):
     os.set_blocking(slots.write_fd, False)  # so that a full pipe raises
-    slots.reset(slots.capacity)
+    slots.reset(slots.capacity, 1)
     for turn in range(5000):
-        slots.acquire()
+        slots.acquire(0)
         slots.release(turn)
-    assert sum(1 for _ in iter(slots.acquire, None)) == slots.capacity >= 1024
-    os.close(slots.read_fd)
-    os.close(slots.write_fd)
+    assert sum(1 for _ in iter(lambda: slots.acquire(0), None)) == slots.capacity >= 1024
+
+
+def test_a_freed_slot_goes_to_the_request_that_has_waited_longest(slots):
+    first, second, third = slots.reset(1, 3)
+    assert [first.acquire(0.0), second.acquire(0.1), third.acquire(0.2), first.acquire(0.3)] == [0, None, None, None]
+    first.release(1.0)
+    assert [first.acquire(0.3), third.acquire(0.2), second.acquire(0.1)] == [None, None, 1.0]
+    second.release(2.0)
+    assert [first.acquire(0.3), third.acquire(0.2)] == [None, 2.0]
+    third.release(3.0)
+    assert first.acquire(0.3) == 3.0
+
+
+def test_following_hands_back_once_reports_pile_up():
+    inbox, taken = SimpleQueue(), []
+    watcher = SimpleNamespace(starting=lambda _: None, ended=taken.append, order=lambda *_: None)
+    gathering = Gathering([SimpleNamespace(host=None, send=lambda _: None)], {None: (0, 0)}, inbox, watcher)
+    for report in [*(Batch([], sent, 0, 0) for sent in range(1, 6)), Done(ClientFacts(clock="kernel"))]:
+        inbox.put((0, report))
+    gathering.start()
+    gathering.follow(most_behind=4)
+    assert (len(taken), gathering.finish().sent, len(taken)) == (0, 5, 5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -56,14 +86,15 @@ def test_nothing_holds_up_a_worker_that_shares_its_core_and_the_caller_keeps_its
         for child in psutil.Process().children():
             if "infermeter._driver.worker" in " ".join(child.cmdline()):
                 tables.append(int(re.search(r"FDSize:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]))
-        priorities.update(os.getpriority(os.PRIO_PROCESS, thread.native_id) for thread in gathering())
         return tokens()
 
-    def gathering():
-        return [thread for thread in threading.enumerate() if thread.name.startswith("gathering")]
+    def noting_priority(self, *limit):
+        priorities.append(os.nice(0))
+        follow(self, *limit)
 
-    tables, priorities, own = [], set(), os.nice(0)
+    tables, priorities, own, follow = [], [], os.nice(0), Gathering.follow
+    monkeypatch.setattr(Gathering, "follow", noting_priority)
     monkeypatch.setattr("infermeter._driver.crew.usable_cores", lambda: 1)
     with Mock(look) as mock:
         infermeter.run(mock.url, model="m", no_probe=True, warmup=0, requests=1, out=tmp_path)
-    assert min(tables) >= 1024 and (priorities, os.nice(0)) == ({min(19, own + 10)}, own)
+    assert min(tables) >= 1024 and (priorities, os.nice(0)) == ([min(19, own + 10), own], own)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -17,6 +16,7 @@ from infermeter._load.pacer import Share
 from infermeter._model.errors import MeasurementError
 
 _NICENESS = 10  # a tenth of a contested core
+_MOST_BEHIND = 4  # reports per worker; past that the parent takes its full share again
 
 
 class Crew:
@@ -30,7 +30,7 @@ class Crew:
         self._offsets: dict[str | None, tuple[int, int]] = {}  # by host
         self._inbox: SimpleQueue[tuple[int, Report | Lost]] = SimpleQueue()
         self._slots = SharedSlots.open() if os.name == "posix" and not self._cluster else None
-        self._pipe = (self._slots.read_fd, self._slots.write_fd) if self._slots else ()
+        self._shared_fds = self._slots.fds if self._slots else ()
 
     def affordable(self, needed: int) -> int:
         """How many workers to use unasked. All of a cluster's nodes take part; here, the parent keeps a core."""
@@ -50,7 +50,7 @@ class Crew:
             def deliver(report: Report | Lost, number: int = number) -> None:
                 inbox.put((number, report))
 
-            self._links.append(self._cluster.link(deliver) if self._cluster else LocalLink(deliver, self._pipe))
+            self._links.append(self._cluster.link(deliver) if self._cluster else LocalLink(deliver, self._shared_fds))
 
     def dismiss(self) -> None:
         links, self._links, self._inbox = self._links, [], SimpleQueue()
@@ -61,7 +61,7 @@ class Crew:
         self.dismiss()
         if self._cluster:
             self._cluster.close()
-        for fd in self._pipe:
+        for fd in self._shared_fds:
             os.close(fd)
 
     def prepare(self, job: Job, workers: int) -> None:
@@ -81,7 +81,10 @@ class Crew:
         gathering = Gathering(self._working, self._offsets, self._inbox, watcher)
         shares_a_core = sys.platform == "linux" and not self._cluster and len(self._working) >= usable_cores()
         try:
-            outcome = _giving_way(gathering.run) if shares_a_core else gathering.run()
+            gathering.start()
+            if shares_a_core:
+                _give_way(gathering, _MOST_BEHIND * len(self._working))
+            outcome = gathering.finish()
         except BaseException:
             self.dismiss()
             raise
@@ -91,11 +94,11 @@ class Crew:
 
     def _hand_out(self, job: Job, links: list[Link]) -> None:
         cap = job.spec.load.max_in_flight
+        pooled = None
         if self._slots and cap and cap <= self._slots.capacity and len(links) > 1:
-            self._slots.reset(cap)
-            job = job._replace(slots=self._slots)
+            pooled = self._slots.reset(cap, len(links))
         for number, link in enumerate(links):
-            link.send(job._replace(share=Share(number, len(links))))
+            link.send(job._replace(share=Share(number, len(links)), slots=pooled[number] if pooled else None))
         waiting = len(links)
         while waiting:
             number, report = self._inbox.get()
@@ -107,9 +110,9 @@ class Crew:
             waiting -= isinstance(report, messages.Ready)
 
 
-def _giving_way(gather: Callable[[], Outcome]) -> Outcome:
-    """Storing records can wait, and a worker's reads cannot. A lowered priority is for good, so it is one thread's."""
+def _give_way(gathering: Gathering, most_behind: int) -> None:
+    """Storing records can wait a little, and a worker's reads cannot. Priority is lowered for good, so in a thread."""
     thread = ThreadPoolExecutor(1, "gathering", initializer=os.nice, initargs=(_NICENESS,))
-    outcome = thread.submit(gather)
+    following = thread.submit(gathering.follow, most_behind)
     thread.shutdown(wait=False)  # if the wait is interrupted, it ends with the workers
-    return outcome.result()
+    following.result()

@@ -1,5 +1,6 @@
 """Runs a prepared job: starts the workers together and gathers their reports until the last is done."""
 
+import math
 import time
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns
@@ -55,11 +56,14 @@ class Gathering:
         self._losses: list[str] = []
         self._draining = self._stopping = False
 
-    def run(self) -> Outcome:
+    def start(self) -> None:
         self._watcher.starting(time.time() + self._lead_ns / 1e9)
         self._silent_s = dict.fromkeys(self._latest, 0.0)
         self._go()
-        while self._silent_s:
+
+    def follow(self, most_behind: float = math.inf) -> None:
+        """Until the last worker is done, or more reports than this are waiting."""
+        while self._silent_s and self._inbox.qsize() <= most_behind:
             try:
                 self._take(*self._inbox.get(timeout=0.1))
             except Empty:
@@ -76,6 +80,9 @@ class Gathering:
                     self._tell_all(order)
             elif self._silent_s and self._between_bursts >= self._silent_s.keys():
                 self._go()
+
+    def finish(self) -> Outcome:
+        self.follow()
         return Outcome(self._merged_facts(), sum(batch.sent for batch in self._latest.values()), self._losses)
 
     @property

@@ -1,19 +1,28 @@
 """--max-in-flight across processes: each free place is one entry in a pipe that all workers share."""
 
 import contextlib
+import math
 import os
 import struct
 import sys
+import tempfile
+from array import array
 from typing import NamedTuple, Self
 
-_SINCE = struct.Struct("d")
+_TIME = struct.Struct("d")
 _SMALL_PIPE, _LARGE_PIPE = 1 << 14, 1 << 20  # in bytes: what any pipe holds, and the most that Linux grants to anyone
+_MAY_OVERTAKE_S = 0.005  # in strict turns, every request would wait for another process to wake
 
 
 class SharedSlots(NamedTuple):
+    """A place goes to the request that has waited longest, whichever worker has it."""
+
     read_fd: int
     write_fd: int
+    board_fd: int  # a file with one time per worker: since when its first request has waited, if it does
     capacity: int
+    worker: int = 0
+    workers: int = 1
 
     @classmethod
     def open(cls) -> Self:
@@ -23,21 +32,39 @@ class SharedSlots(NamedTuple):
         if sys.platform == "linux":
             import fcntl
 
+            board_fd = os.memfd_create("slots")
             with contextlib.suppress(PermissionError):
                 size = fcntl.fcntl(write_fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
-        return cls(read_fd, write_fd, size // 2 // _SINCE.size)  # a page that is partly read still takes its whole room
+        else:
+            with tempfile.TemporaryFile() as board:
+                board_fd = os.dup(board.fileno())
+        return cls(read_fd, write_fd, board_fd, size // 2 // _TIME.size)  # a page partly read takes its whole room
 
-    def acquire(self) -> float | None:
-        try:
-            return float(_SINCE.unpack(os.read(self.read_fd, _SINCE.size))[0])
-        except BlockingIOError:
-            return None
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self.read_fd, self.write_fd, self.board_fd
+
+    def acquire(self, ready_s: float) -> float | None:
+        waiting = array("d", os.pread(self.board_fd, _TIME.size * self.workers, 0))
+        waiting[self.worker] = math.inf
+        free_since = self._take() if ready_s <= min(waiting) + _MAY_OVERTAKE_S else None
+        os.pwrite(self.board_fd, _TIME.pack(ready_s if free_since is None else math.inf), _TIME.size * self.worker)
+        return free_since
 
     def release(self, at: float) -> None:
-        os.write(self.write_fd, _SINCE.pack(at))
+        os.write(self.write_fd, _TIME.pack(at))
 
-    def reset(self, count: int) -> None:
-        while self.acquire() is not None:
+    def reset(self, count: int, workers: int) -> list[Self]:
+        """Free this many places, and return each worker's handle."""
+        os.pwrite(self.board_fd, _TIME.pack(math.inf) * workers, 0)
+        while self._take() is not None:
             pass
         for _ in range(count):
             self.release(0.0)
+        return [self._replace(worker=worker, workers=workers) for worker in range(workers)]
+
+    def _take(self) -> float | None:
+        try:
+            return float(_TIME.unpack(os.read(self.read_fd, _TIME.size))[0])
+        except BlockingIOError:
+            return None

@@ -98,7 +98,7 @@ class Pacer:
 
     def take(self, now: float) -> Ticket | None:
         while self._pending and self._pending[0][0] <= now:
-            free_since = self._slots.acquire() if self._slots else 0.0
+            free_since = self._slots.acquire(self._pending[0][0]) if self._slots else 0.0
             self.blocked = free_since is None
             if free_since is None:
                 return None

@@ -5,8 +5,8 @@ from typing import Protocol
 
 
 class Slots(Protocol):
-    def acquire(self) -> float | None:
-        """Take a free place and say since when it has been free; None if all are taken."""
+    def acquire(self, ready_s: float) -> float | None:
+        """Take a place for a request that is ready since then, and say since when it is free; None if none is."""
 
     def release(self, at: float) -> None: ...
 
@@ -18,7 +18,7 @@ class OwnSlots:
         self._unused = count
         self._free_since: deque[float] = deque()
 
-    def acquire(self) -> float | None:
+    def acquire(self, ready_s: float) -> float | None:
         if self._unused:
             self._unused -= 1
             return 0.0
