@@ -66,6 +66,16 @@ def test_an_interrupted_run_leaves_a_partial_result(cli, number):
     assert "interrupted" in [note.code for note in load_result(cli.folder / "r").warnings]
 
 
+def test_a_second_interrupt_while_a_worker_hangs_loses_nothing(cli):
+    with stuck_run(cli, "--workers", 2) as process:
+        os.kill(workers_of(process)[0], signal.SIGSTOP)
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            time.sleep(1.1)
+        ran = cli.wait(process)
+    assert (ran.status, ran.point["requests"]["ok"]) == (130, 10) and accounted(ran.point["requests"])
+
+
 def test_after_a_kill_no_worker_lives_on_and_report_rebuilds_the_summary(cli):
     with stuck_run(cli, "--workers", 2) as process:
         workers = workers_of(process)

@@ -78,15 +78,11 @@ class Recorder:
 
     @contextmanager
     def catching_interrupts(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM end the load in good order; a second one ends the program at once."""
+        """Ctrl-C and SIGTERM end the load in good order. That takes seconds at most, so a second one is ignored."""
 
         def interrupt(*_: object) -> None:
-            if self.ending == "interrupted" and time.monotonic() - first_s[0] > 1:  # launchers pass one on twice
-                raise KeyboardInterrupt
             self.ending = "interrupted"
-            first_s.append(time.monotonic())
 
-        first_s: list[float] = []
         signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         earlier = {number: signal.signal(number, interrupt) for number in signals}
         try:
