@@ -37,6 +37,12 @@ ODD = [
     delta(content="a")[:-2] + b"\r\n\r\n",
     delta(reasoning="a"),
     delta(reasoning_content="a"),
+    delta(content="a", reasoning={"a": 1}),
+    delta(content="a", reasoning_content=[]),
+    delta(content="a", reasoning="b"),
+    event(choices=[{"delta": {"content": "a"}, "message": "x"}]),
+    event(choices=[{"delta": {"content": "a"}, "text": 1, "audio_metadata": 1}]),
+    event(choices=[{"text": "a", "message": {"role": "assistant"}}]),
     event(choices=[{"text": "a"}]),
     event(choices=[{"delta": {"content": "a"}}], error="boom"),
     RAW.replace(b"TEXT", b'a", "tool_calls": [{"function": {"name": "f"}}], "x": "'),
@@ -125,6 +131,12 @@ def outcome(wire, reads, **options):
 def test_any_events_give_what_the_general_way_gives(wire, groups, size, continues):
     reads = [b"".join(framed(body, size) for body in group) for group in groups]
     assert outcome(wire, reads, continues=continues) == outcome(wire, reads, continues=continues, fast=False)
+
+
+@pytest.mark.parametrize("body", ODD)
+def test_each_odd_event_gives_what_the_general_way_gives(wire, body):
+    for reads in ([framed(body)] * 2, [framed(RAW), framed(body), framed(RAW)]):
+        assert outcome(wire, reads, continues=True) == outcome(wire, reads, continues=True, fast=False)
 
 
 def test_a_chunk_cut_or_damaged_at_any_byte_gives_what_the_general_way_gives(wire):

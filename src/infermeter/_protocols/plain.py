@@ -20,6 +20,8 @@ class _Delta(Struct, gc=False, kw_only=True):
     function_call: None = None
     refusal: _NoText = None
     audio: None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class _Answer(_Delta):
@@ -37,15 +39,20 @@ class _Reasoning(_Delta):
     content: _NoText = None
 
 
-class _ChatChoice(Struct, Generic[T], gc=False):
-    delta: T
+class _Choice(Struct, gc=False, kw_only=True):
     finish_reason: _NoText = None
+    message: None = None
+    audio_metadata: None = None
 
 
-class _TextChoice(Struct, gc=False):
+class _ChatChoice(_Choice, Generic[T]):
+    delta: T
+    text: str | None = None
+
+
+class _TextChoice(_Choice):
     text: _Text
     delta: None = None
-    finish_reason: _NoText = None
 
 
 class _Chunk(Struct, Generic[T], gc=False):
