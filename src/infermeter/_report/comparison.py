@@ -79,7 +79,7 @@ def _changes(point: PointComparison) -> Table:
         *map(Column, ["Base", "New", "Change", "95% interval"]),
         Column("Verdict", words=True),
     ]
-    note = f"Repeats: {point.base_repeats} of base, {point.new_repeats} of new."
+    note = f"Runs compared: {point.base_repeats} of base, {point.new_repeats} of new."
     return Table(f"At {point.name}", columns, [list(_change_cells(change)) for change in point.changes], note=note)
 
 
