@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hundreds of child processes would each compile every module anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
