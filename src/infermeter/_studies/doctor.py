@@ -165,7 +165,7 @@ def _warnings(rungs: list[Rung], clock: str, connections: float, need: Need | No
         yield Note("user_clock", message)
     elif not lanes.BUILT:
         message = (
-            "The C reader is not built, which halves the ceiling. Reinstall with a C compiler and Python's headers."
+            "The C reader is not built, so tokens cost twice the CPU. Reinstall with a C compiler and Python's headers."
         )
         yield Note("not_compiled", message)
     if connections < _MOST_STREAMS:
