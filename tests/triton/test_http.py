@@ -92,9 +92,11 @@ def test_a_clip_goes_out_in_paced_pieces_of_one_sequence(command, tmp_path):
     assert ran.status == 0 and b"".join(raws) == clip
     assert len({step["sequence_id"] for step in steps}) == 1
     assert [(step["sequence_start"], step["sequence_end"]) for step in steps] == [(n == 0, n == 9) for n in range(10)]
-    records = map(json.loads, (tmp_path / "o/records.jsonl").read_text().splitlines())
+    records = [json.loads(line) for line in (tmp_path / "o/records.jsonl").read_text().splitlines()]
     due = [record["sent_us"] - record.get("wait_us", 0) - record.get("send_lag_us", 0) for record in records]
-    assert [round((at - due[0]) / 1000) for at in due] == list(range(0, 1000, 100))
+    # A piece is due on its beat, or once the one before has been answered if that is later.
+    answered = [0, *(record["sent_us"] + record["end_us"] for record in records[:-1])]
+    assert due == pytest.approx([max(due[0] + 100_000 * n, at) for n, at in enumerate(answered)], abs=500)
 
 
 @pytest.mark.parametrize("extent", [("--requests", 25), ("--duration", "100ms")])
